@@ -1,0 +1,6 @@
+"""The built-in passes, one to a file."""
+
+from surgery.passes.patch_conv3d import PatchConv3dPass
+from surgery.passes.vae_tile import VaeTilePass
+
+__all__ = ["PatchConv3dPass", "VaeTilePass"]

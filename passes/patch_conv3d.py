@@ -1,0 +1,69 @@
+"""``patch_conv3d``: shard a convolutional model along its width."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from surgery.layers.conv import AXIS, Sharding, obstacle, patched_class, spatial_dim
+from surgery.registry import Pass, register_pass
+from surgery.rewrite.matching import select
+from surgery.rewrite.paths import join
+from surgery.rewrite.plan import Plan
+from surgery.sharding.ledger import Ledger
+from surgery.sharding.region import Boundary, Unsharded
+
+_CONVOLUTIONS = (nn.Conv3d, nn.ConvTranspose3d, nn.Conv2d, nn.ConvTranspose2d)
+_ENTRY_POINTS = ("forward", "encode", "decode")
+
+
+@register_pass("patch_conv3d")
+@dataclass(frozen=True)
+class PatchConv3dPass(Pass):
+    """Makes each 3D, 2D and transposed convolution shard its input, which then stays sharded.
+
+    Args:
+        dim: ``"width"``, ``"height"`` or ``"depth"``.
+        methods: Dotted paths of methods, beside ``forward``, ``encode`` and ``decode``, inside which
+            activations stay sharded. Any other method works too, but gathers after each submodule.
+    """
+
+    axes = (AXIS,)
+
+    dim: str | int = "width"
+    methods: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        spatial_dim(self.dim)
+
+    def plan(self, plan: Plan) -> None:
+        dim, group = spatial_dim(self.dim), plan.mesh.group(AXIS)
+        sharding = Sharding(dim, group, Ledger(plan.model, plan.report.gathers, plan.strict))
+        patched = set()
+        for path, conv in plan.find(_CONVOLUTIONS).items():
+            if dim == -3 and isinstance(conv, (nn.Conv2d, nn.ConvTranspose2d)):
+                plan.skip(path, "it has no depth")
+            elif reason := obstacle(conv):
+                plan.skip(path, reason)
+            else:
+                plan.retype(path, patched_class(type(conv)), sharding=sharding)
+                patched.add(conv)
+        if not patched:
+            plan.note("it looks for nn.Conv3d, nn.Conv2d and their transposed forms")
+            return
+
+        ancestors = select(plan.model, lambda _, m: m not in patched and not patched.isdisjoint(m.modules()))
+        methods = [
+            join(path, name) for path, module in ancestors.items() for name in _ENTRY_POINTS if _has(module, name)
+        ]
+        for path in dict.fromkeys([*methods, *self.methods]):
+            plan.wrap(path, Boundary(AXIS, group, path), "returns plain tensors to outside callers")
+        for path, module in select(plan.model, self.exclude or ()).items():
+            if _has(module, "forward"):
+                plan.wrap(join(path, "forward"), Unsharded(AXIS), "runs on whole tensors")
+        plan.note(f"activations are cut into {group.size} along dim {self.dim!r}")
+
+
+def _has(module: nn.Module, name: str) -> bool:
+    method = getattr(type(module), name, None)
+    return callable(method) and method is not nn.Module.forward

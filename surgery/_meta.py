@@ -1,0 +1,79 @@
+"""The shapes and strides that an operation gives, worked out without data and remembered."""
+
+from collections.abc import Callable, Hashable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from surgery._torch import without_dispatch_modes
+
+_META = torch.device("meta")
+
+
+class Geometry(NamedTuple):
+    """All that there is to a tensor apart from its values and its device."""
+
+    shape: torch.Size
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "Geometry":
+        return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+
+    def on_meta(self) -> Tensor:
+        extent = self.offset + 1 + sum(max(n - 1, 0) * step for n, step in zip(self.shape, self.stride))
+        storage = torch.empty(extent, dtype=self.dtype, device=_META)
+        return storage.as_strided(self.shape, self.stride, self.offset)
+
+
+def infer(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result of a call as meta tensors, or None if the call is invalid or needs values.
+
+    Results are shared between callers, who must not modify them.
+    """
+    return _infer(func, _freeze(args), _freeze(tuple(kwargs.items())))
+
+
+def dense_like(tensor: Tensor) -> Tensor:
+    """A meta tensor with the shape and the stride order of ``tensor``, and no gaps or overlaps."""
+    dense: Tensor = infer(torch.empty_like, (tensor,), {})
+    return dense
+
+
+def stride_order(tensor: Tensor) -> list[int]:
+    """The dims from the outermost in memory to the innermost."""
+    stride = tensor.stride()
+    return sorted(range(len(stride)), key=lambda dim: -stride[dim])
+
+
+@lru_cache(maxsize=8192)
+def _infer(func: Callable[..., Any], args: Hashable, kwargs: Hashable) -> Any:
+    # A user's dispatch mode, such as a FLOP counter, must not see this as work.
+    with without_dispatch_modes():
+        try:
+            return func(*_thaw(args), **dict(_thaw(kwargs)))
+        except Exception:
+            return None
+
+
+def _freeze(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return Geometry.of(value)
+    if isinstance(value, (list, tuple)):
+        return tuple, tuple(map(_freeze, value))
+    if isinstance(value, torch.device):
+        value = _META
+    elif isinstance(value, torch.Generator):
+        value = None
+    return type(value), value  # 1, 1.0 and True are equal, but promote differently
+
+
+def _thaw(frozen: Any) -> Any:
+    if isinstance(frozen, Geometry):
+        return frozen.on_meta()
+    kind, value = frozen
+    return [_thaw(item) for item in value] if kind is tuple else value

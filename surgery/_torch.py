@@ -1,0 +1,103 @@
+"""Every use of private torch API, so that a new torch release is checked in one place."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
+from torch.utils._mode_utils import no_dispatch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+__all__ = ["OpOverload", "TorchDispatchMode", "suggest_memory_format"]
+
+T = TypeVar("T", bound=Tensor)
+
+without_torch_function: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+without_dispatch_modes: Callable[[], Any] = _disable_current_modes
+
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+
+#: The attributes in which a module keeps its hooks.
+HOOK_ATTRIBUTES = frozenset(name for name in vars(nn.Module()) if "hook" in name)
+
+#: The attributes in which a module keeps its parameters, buffers and children.
+MEMBER_ATTRIBUTES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+
+
+def make_wrapper(cls: type[T], like: Tensor, dtype: torch.dtype, device: torch.device) -> T:
+    """Create a tensor subclass with the geometry of ``like`` and no memory of its own."""
+    wrapper = Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device
+    )
+    torch._C._set_throw_on_mutable_data_ptr(wrapper)
+    return wrapper
+
+
+def set_geometry(wrapper: Tensor, like: Tensor) -> None:
+    """Give ``wrapper`` the shape and strides of ``like``, without dispatching to it."""
+    with no_dispatch():
+        wrapper.as_strided_(like.shape, like.stride(), like.storage_offset())
+
+
+def storage_id(tensor: Tensor) -> int:
+    """A number that all views of one allocation share, while it lives."""
+    with without_torch_function():
+        return int(Tensor.untyped_storage(tensor)._cdata)
+
+
+def was_written(tensor: Tensor) -> bool:
+    """Whether a new tensor may have been modified in place. Inference tensors keep no count."""
+    return tensor.is_inference() or tensor._version > 0
+
+
+@cache
+def is_composite(op: OpOverload) -> bool:
+    """Whether ``op`` is written in terms of others. Under inference mode it reaches dispatch whole."""
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, _COMPOSITE
+    )
+
+
+def decompose(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a composite operator as the operators that it is made of."""
+    return op._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of a call by their names in the schema, defaults included."""
+    schema = op._schema.arguments
+    defaults = {argument.name: argument.default_value for argument in schema}
+    return defaults | dict(zip(defaults, args)) | kwargs
+
+
+@cache
+def _written_names(op: OpOverload) -> tuple[str, ...]:
+    return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
+
+
+def written_tensors(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    """The tensors that a call modifies in place."""
+    if not (names := _written_names(op)):
+        return []
+    arguments = named_arguments(op, args, kwargs)
+    values = [arguments[name] for name in names if arguments[name] is not None]
+    return [tensor for value in values for tensor in ([value] if isinstance(value, Tensor) else value)]
+
+
+def children(module: nn.Module) -> dict[str, nn.Module | None]:
+    """The live table of children. Unlike ``named_children`` it lists every alias."""
+    return module._modules
+
+
+def group_timeout(process_group: Any, device: torch.device) -> timedelta | None:
+    """The timeout that a process group was made with, if its backend tells."""
+    try:
+        timeout: timedelta = process_group._get_backend(device).options._timeout
+    except (AttributeError, RuntimeError):
+        return None
+    return timeout

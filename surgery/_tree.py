@@ -1,0 +1,116 @@
+"""Finding and replacing tensors inside whatever a model takes or returns.
+
+torch's pytree only opens registered types. Models also return plain objects, such as a posterior
+distribution, and a sharded tensor left inside one would reach the user.
+"""
+
+import copy
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Iterator
+from enum import Enum
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+#: Values that compare by equality and hold nothing.
+ATOMS = (type(None), bool, int, float, complex, str, bytes, Enum, torch.dtype, torch.device, torch.Size)
+
+
+class Attribute(NamedTuple):
+    """The key of an object's attribute, as opposed to that of an item."""
+
+    name: str
+
+
+def entries(node: Any) -> list[tuple[Any, Any]]:
+    """The keys and values directly inside ``node``. Tensors, modules and functions have none."""
+    if isinstance(node, (*ATOMS, Tensor, ModuleType)) or callable(node):
+        return []
+    if isinstance(node, (tuple, list, deque)):
+        return list(enumerate(node))
+    found = list(node.items()) if isinstance(node, dict) else []
+    if hasattr(node, "__dict__"):
+        found += [(Attribute(name), value) for name, value in vars(node).items()]
+    elif dataclasses.is_dataclass(node):
+        found += [(Attribute(f.name), getattr(node, f.name, None)) for f in dataclasses.fields(node)]
+    return found
+
+
+def assign(node: Any, key: Any, value: Any) -> None:
+    """Set one entry of a mutable node. Frozen dataclasses are not spared."""
+    if isinstance(key, Attribute):
+        object.__setattr__(node, key.name, value)
+    else:
+        node[key] = value
+
+
+def rebuilt(node: Any, changes: dict[Any, Any]) -> Any:
+    """A shallow copy of ``node``, of the same type, with some entries changed."""
+    if isinstance(node, tuple):
+        items = [changes.get(index, item) for index, item in enumerate(node)]
+        return type(node)(*items) if hasattr(node, "_fields") else type(node)(items)
+    twin = copy.copy(node)
+    for key, value in changes.items():
+        assign(twin, key, value)
+    return twin
+
+
+def find(kind: Any, tree: Any) -> Iterator[Any]:
+    """Every distinct instance of ``kind`` in ``tree``, depth first."""
+    seen: set[int] = set()
+    stack = [tree]
+    while stack:
+        node = stack.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
+        if isinstance(node, kind):
+            yield node
+        else:
+            stack.extend(value for _, value in reversed(entries(node)))
+
+
+def replace(kind: Any, function: Callable[[Any], Any], tree: Any) -> Any:
+    """``tree`` with ``function`` applied once to each ``kind``. Only the nodes above one are copied."""
+    return _replace(kind, function, tree, {})
+
+
+def _replace(kind: Any, function: Callable[[Any], Any], node: Any, done: dict[int, Any]) -> Any:
+    if id(node) in done:
+        return done[id(node)]
+    done[id(node)] = node
+    if isinstance(node, kind):
+        done[id(node)] = function(node)
+    elif changes := {
+        key: new for key, old in entries(node) if (new := _replace(kind, function, old, done)) is not old
+    }:
+        done[id(node)] = rebuilt(node, changes)
+    return done[id(node)]
+
+
+def operands(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:
+    """The tensors among a torch operation's arguments, which nest one list deep at most."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from (item for item in value if isinstance(item, Tensor))
+
+
+def map_result(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply ``function`` to a tensor, or to each tensor in a plain list or tuple."""
+    if isinstance(value, Tensor):
+        return function(value)
+    if type(value) in (list, tuple):
+        return type(value)(map_result(function, item) for item in value)
+    return value
+
+
+def map_operands(
+    function: Callable[[Any], Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Apply ``function`` to each tensor among a torch operation's arguments."""
+    return map_result(function, args), {name: map_result(function, v) for name, v in kwargs.items()}

@@ -1,0 +1,109 @@
+"""Applying passes, asking what they did, and taking them back."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from torch import nn
+
+from surgery.comm.mesh import Mesh, MeshLike
+from surgery.registry.base import Pass
+from surgery.registry.compose import PassLike, check_together, resolve
+from surgery.registry.names import name_of
+from surgery.rewrite import history, paths
+from surgery.rewrite.plan import Plan
+from surgery.rewrite.report import Report
+
+T = TypeVar("T")
+Passes = PassLike | Sequence[PassLike]
+
+
+def apply_passes(
+    model: T, passes: Passes | Mapping[str, Passes], *, mesh: MeshLike | None = None, strict: bool = False
+) -> T:
+    """Rewrite ``model`` in place, and return it. If anything fails, the model is left as it was.
+
+    Make the same call on every rank. Then call the model as before, on every rank, with the whole input.
+
+    Args:
+        model: A module; or, if ``passes`` is a dict, any object that holds modules.
+        passes: A list of names, ``(name, options)`` pairs and ``Pass`` instances, applied in order.
+            Or a dict from dotted paths into ``model`` to such lists.
+        mesh: Sizes by axis, such as ``{"tile": 2, "width": 2}``, or a ``DeviceMesh`` with named axes.
+            By default the mesh of the passes already on the model, or else the passes share out all ranks.
+        strict: Raise where the model would otherwise fall back to a slower way, such as a gather.
+    """
+    by_path = passes if isinstance(passes, Mapping) else {"": passes}
+    if not by_path:
+        raise ValueError("the dict of passes is empty")
+    targets = {path: _module_at(model, path) for path in by_path}
+    instances = {path: resolve(items) for path, items in by_path.items()}
+    axes = dict.fromkeys(axis for listed in instances.values() for item in listed for axis in item.axes)
+    given = Mesh.of(mesh, axes)
+
+    steps: list[history.Step] = []
+    try:
+        for path, target in targets.items():
+            check_together([*(step.applied for step in history.own_steps(target)), *instances[path]])
+            for instance in instances[path]:
+                steps.append(_apply(target, instance, _mesh_for(target, given), strict))
+    except BaseException:
+        for step in reversed(steps):
+            step.revert()
+        raise
+    history.remember_parts(model, targets)
+    return model
+
+
+def undo(model: T) -> T:
+    """Take back every pass on ``model`` and on the modules in it, and return it."""
+    for _, step in reversed(history.all_steps(model)):
+        step.revert()
+    history.forget_parts(model)
+    return model
+
+
+def report(model: Any) -> Report:
+    """What the passes on ``model`` matched and skipped, and which operations have had to gather."""
+    steps = history.all_steps(model)
+    return Report(tuple(replace(copy.deepcopy(step.report), target=path) for path, step in steps))
+
+
+def parallel_vae_tile(
+    vae: T, decode: str = "decode", decoder: str = "decoder.forward", *, mesh: MeshLike | None = None, **options: Any
+) -> T:
+    """Spread the calls that the method ``decode`` makes to the method ``decoder`` over the ranks.
+
+    Short for ``apply_passes(vae, [("vae_tile", {"decode": decode, "decoder": decoder, **options})])``.
+    """
+    return apply_passes(vae, [("vae_tile", {"decode": decode, "decoder": decoder, **options})], mesh=mesh)
+
+
+def _module_at(root: Any, path: str) -> nn.Module:
+    if isinstance(target := paths.resolve(root, path), nn.Module):
+        return target
+    if path:
+        raise TypeError(f"{path!r} is a {type(target).__name__}, not an nn.Module")
+    raise TypeError(
+        f"a {type(root).__name__} is not an nn.Module. To rewrite a module inside it, "
+        "give the passes by path, as in {'vae': ['patch_conv3d']}"
+    )
+
+
+def _mesh_for(model: nn.Module, given: Mesh) -> Mesh:
+    """The passes on one model share one mesh."""
+    earlier = next((step.mesh for step in history.own_steps(model) if step.applied.axes), given)
+    if not given.automatic and given != earlier:
+        raise ValueError(f"the model is rewritten for {earlier}, not {given}: call surgery.undo(model) first")
+    return earlier
+
+
+def _apply(model: nn.Module, instance: Pass, mesh: Mesh, strict: bool) -> history.Step:
+    name = name_of(instance)
+    plan = Plan(model, name, mesh, include=instance.include, exclude=instance.exclude, strict=strict)
+    instance.plan(plan)
+    if not plan.edits:
+        details = "".join(f"\n  {line}" for line in plan.report.details())
+        raise ValueError(f"{name} matched nothing in {type(model).__name__}{details}")
+    return history.commit(plan, instance)

@@ -1,0 +1,1 @@
+"""Devices, process groups, meshes and collectives: the only package that calls ``torch.distributed``."""

@@ -1,0 +1,84 @@
+"""What differs between CPU, CUDA and NPU."""
+
+import sys
+from collections.abc import Iterable
+
+import torch
+
+_BACKENDS = {"cuda": "nccl", "npu": "hccl"}
+
+
+def accelerator_type() -> str:
+    """``"cuda"`` or ``"npu"`` if one is usable, else ``"cpu"``. torch_npu adds ``torch.npu`` by itself."""
+    for name in _BACKENDS:
+        if hasattr(torch, name) and getattr(torch, name).is_available():
+            return name
+    return "cpu"
+
+
+def select_device(device: torch.device | str | None, local_rank: int) -> torch.device:
+    """Make this rank's device the current one. Ranks share devices if there are too few."""
+    chosen = torch.device(accelerator_type() if device is None else device)
+    if chosen.type == "cpu":
+        return chosen
+    module = torch.get_device_module(chosen.type)
+    if not module.is_available():
+        raise RuntimeError(f"device {str(chosen)!r} was asked for, but this machine has none")
+    if chosen.index is None:
+        chosen = torch.device(chosen.type, local_rank % module.device_count())
+    module.set_device(chosen)
+    return chosen
+
+
+def current_device(device_type: str) -> torch.device:
+    if device_type == "cpu":
+        return torch.device("cpu")
+    return torch.device(device_type, torch.get_device_module(device_type).current_device())
+
+
+def backend_for(device: torch.device, local_ranks: int) -> str:
+    """The backend string for ``init_process_group``. Host tensors always have gloo."""
+    if device.type not in _BACKENDS:
+        return "gloo"
+    visible = torch.get_device_module(device.type).device_count()
+    # NCCL and HCCL refuse two ranks on one device. A launcher that shows each rank only its own
+    # device looks the same from here; it has to pass `backend`.
+    return "gloo" if local_ranks > visible else f"cpu:gloo,{device.type}:{_BACKENDS[device.type]}"
+
+
+def default_generators(devices: Iterable[torch.device]) -> list[torch.Generator]:
+    """The generators behind ``torch.randn`` on the host and on ``devices``."""
+    accelerators = dict.fromkeys(device for device in devices if device.type in _BACKENDS)
+    return [
+        torch.default_generator,
+        *(torch.get_device_module(d.type).default_generators[d.index] for d in accelerators),
+    ]
+
+
+def synchronize(device: torch.device) -> None:
+    torch.get_device_module(device.type).synchronize(device)
+
+
+def reset_peak_memory(device: torch.device) -> int:
+    """Start a measurement of peak memory, and return the bytes in use now."""
+    if device.type != "cpu":
+        torch.get_device_module(device.type).reset_peak_memory_stats(device)
+    elif sys.platform == "linux":
+        try:
+            with open("/proc/self/clear_refs", "w") as file:
+                file.write("5")
+        except OSError:
+            pass  # the peak then counts from the start of the process
+    return peak_memory(device)
+
+
+def peak_memory(device: torch.device) -> int:
+    """Peak bytes: allocated ones on an accelerator, resident ones on the host."""
+    if device.type != "cpu":
+        return int(torch.get_device_module(device.type).max_memory_allocated(device))
+    if sys.platform == "linux":  # getrusage would also count the parent that spawned this process
+        with open("/proc/self/status") as file:
+            return next(int(line.split()[1]) * 1024 for line in file if line.startswith("VmHWM"))
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss

@@ -1,0 +1,97 @@
+"""A set of ranks that work on one tensor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from surgery._torch import group_timeout
+from surgery.comm.device import current_device
+from surgery.comm.world import join_if_launched, position
+
+Ranks = tuple[int, ...]
+
+# The process groups made so far in each world, by partition. They are reused, never multiplied.
+_made: WeakKeyDictionary[Any, dict[tuple[Ranks, ...], "Group"]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Group:
+    """``ranks`` are global; ``rank`` is this process's index among them."""
+
+    ranks: Ranks
+    rank: int
+    handle: Any = field(default=None, compare=False, repr=False)
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    @staticmethod
+    def alone() -> "Group":
+        return Group((position()[0],), 0)
+
+    @staticmethod
+    def world() -> "Group":
+        join_if_launched()
+        return Group.from_partition([range(position()[1])])
+
+    @staticmethod
+    def of(source: "Group | DeviceMesh | dist.ProcessGroup") -> "Group":
+        """The group behind a process group or a one-axis mesh."""
+        if isinstance(source, Group):
+            return source
+        if isinstance(source, DeviceMesh):
+            if source.ndim != 1:
+                raise ValueError(f"expected a mesh with one axis, such as mesh['width'], not {source}")
+            source = source.get_group()
+        if not isinstance(source, dist.ProcessGroup):
+            raise TypeError(f"expected a ProcessGroup that this rank is in, or a DeviceMesh, not {source!r}")
+        return Group(tuple(dist.get_process_group_ranks(source)), dist.get_rank(source), source)
+
+    @staticmethod
+    def from_partition(partition: Sequence[Sequence[int]]) -> "Group":
+        """This rank's part of ``partition``. Every rank in it must make the same call.
+
+        The process groups are separate from the user's, whose collectives may then interleave freely.
+        """
+        me, world_size = position()
+        parts = tuple(tuple(sorted(part)) for part in partition)
+        mine = next(part for part in parts if me in part)
+        if len(mine) == 1:
+            return Group.alone()
+        made = _made.setdefault(dist.group.WORLD, {})
+        if parts not in made:
+            timeout = group_timeout(dist.group.WORLD, _wire_device(None, torch.device("cpu")))
+            if sum(map(len, parts)) == world_size:
+                handle, _ = dist.new_subgroups_by_enumeration(list(map(list, parts)), timeout=timeout)
+            else:
+                handle = dist.new_group(list(mine), timeout=timeout, use_local_synchronization=True)
+            made[parts] = Group.of(handle)
+        return made[parts]
+
+    def wire_device(self, device: torch.device) -> torch.device:
+        """Where a tensor on ``device`` has to be for this group to send it."""
+        return _wire_device(self.handle, device)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.size > 1:
+            raise TypeError(
+                "a model that is spread over several ranks can't be pickled: "
+                "save its state_dict(), or call surgery.undo(model) first"
+            )
+        return Group.alone, ()
+
+
+def _wire_device(handle: Any, device: torch.device) -> torch.device:
+    backends = dict(pair.split(":") for pair in dist.get_backend_config(handle).split(","))
+    if device.type in backends and backends[device.type] != "gloo":
+        return device
+    return current_device("cpu" if "cpu" in backends else next(iter(backends)))

@@ -1,0 +1,90 @@
+"""Named axes over the ranks."""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from surgery._names import unknown
+from surgery.comm.group import Group, Ranks
+from surgery.comm.world import join_if_launched, position
+
+AXES = ("data", "cfg", "pipeline", "tensor", "ring", "ulysses", "tile", "width")
+
+MeshLike = Mapping[str, int] | DeviceMesh
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Ranks in row-major order over named axes. With no axes, the passes share out the ranks."""
+
+    sizes: dict[str, int]
+    ranks: Ranks
+    given_groups: dict[str, Group] = field(default_factory=dict, compare=False, repr=False)
+
+    @staticmethod
+    def of(spec: MeshLike | None, needed: Collection[str] = ()) -> "Mesh":
+        """Validate what the user gave. ``needed`` are the axes that the passes use."""
+        join_if_launched()
+        world = tuple(range(position()[1]))
+        if spec is None:
+            return Mesh({}, world)
+        if isinstance(spec, DeviceMesh):
+            mesh = _from_device_mesh(spec)
+        elif isinstance(spec, Mapping):
+            _check_sizes(spec, len(world), (*AXES, *needed))
+            mesh = Mesh(dict(spec), world)
+        else:
+            raise TypeError(f"mesh must be a dict such as {{'width': 2}} or a DeviceMesh, not {spec!r}")
+        if needed and not any(axis in mesh.sizes for axis in needed):
+            raise ValueError(f"the passes need a mesh axis named {' or '.join(map(repr, needed))}: got {mesh}")
+        return mesh
+
+    @property
+    def automatic(self) -> bool:
+        return not self.sizes
+
+    def partition(self, *axes: str) -> list[Ranks]:
+        """The sets of ranks that differ only along ``axes``. An axis that the mesh lacks has size 1."""
+        if self.automatic:
+            return [self.ranks]
+        names = list(self.sizes)
+        dims = [names.index(axis) for axis in axes if axis in names]
+        grid = torch.tensor(self.ranks, device="cpu").view(*self.sizes.values())
+        grid = grid.permute(*(dim for dim in range(grid.ndim) if dim not in dims), *dims)
+        size = math.prod(self.sizes.get(axis, 1) for axis in axes)
+        return [tuple(part) for part in grid.reshape(-1, size).tolist()]
+
+    def group(self, *axes: str) -> Group:
+        """This rank's group along ``axes``. The first request is collective over the mesh."""
+        spread = [axis for axis in axes if self.sizes.get(axis, 1) > 1]
+        if len(spread) == 1 and spread[0] in self.given_groups:
+            return self.given_groups[spread[0]]
+        return Group.from_partition(self.partition(*axes))
+
+    def __str__(self) -> str:
+        if self.automatic:
+            return f"{len(self.ranks)} rank{'s' * (len(self.ranks) > 1)}, shared out by the passes"
+        return " x ".join(f"{axis}={size}" for axis, size in self.sizes.items())
+
+
+def _from_device_mesh(mesh: DeviceMesh) -> Mesh:
+    if not mesh.mesh_dim_names:
+        raise ValueError("the DeviceMesh has no axis names: pass mesh_dim_names, such as ('tile', 'width')")
+    if mesh.get_coordinate() is None:
+        raise ValueError(f"rank {position()[0]} is not in {mesh}")
+    groups = {name: Group.of(mesh.get_group(name)) for name in mesh.mesh_dim_names}
+    return Mesh(dict(zip(mesh.mesh_dim_names, mesh.shape)), tuple(mesh.mesh.flatten().tolist()), groups)
+
+
+def _check_sizes(sizes: Mapping[str, int], world_size: int, axes: Collection[str]) -> None:
+    for axis, size in sizes.items():
+        if axis not in axes:
+            raise unknown("mesh axis", axis, axes)
+        if type(size) is not int or size < 1:
+            raise ValueError(f"mesh axis {axis!r} needs a positive whole number, not {size!r}")
+    if (total := math.prod(sizes.values())) != world_size:
+        product = " x ".join(f"{axis}={size}" for axis, size in sizes.items())
+        raise ValueError(f"the mesh {product} has {total} ranks, but the job has {world_size}")

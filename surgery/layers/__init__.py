@@ -1,0 +1,1 @@
+"""Modules that passes put into a model, and that can be used by hand."""

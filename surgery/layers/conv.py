@@ -1,0 +1,141 @@
+"""Convolutions that shard their input."""
+
+import copy
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Any
+
+from torch import Tensor, nn
+
+from surgery._names import unknown
+from surgery._torch import HOOK_ATTRIBUTES, MEMBER_ATTRIBUTES
+from surgery.comm.group import Group
+from surgery.sharding.layout import Layout
+from surgery.sharding.ledger import Ledger
+from surgery.sharding.region import Boundary, active_group
+from surgery.sharding.rules.convolution import keeps_layout
+from surgery.sharding.tensor import DistributedTensor, ShardedTensor, shard
+
+AXIS = "width"
+
+_DIMS = {"depth": -3, "height": -2, "width": -1}
+
+
+def spatial_dim(dim: str | int) -> int:
+    """-3, -2 or -1 from a name, or from an index into (batch, channels, depth, height, width)."""
+    if isinstance(dim, str):
+        if dim not in _DIMS:
+            raise unknown("dim", dim, _DIMS)
+        return _DIMS[dim]
+    if type(dim) is not int or dim not in (-3, -2, -1, 2, 3, 4):
+        raise ValueError(f"dim must be 'depth', 'height' or 'width' (2, 3, 4 or -3, -2, -1), not {dim!r}")
+    return dim - 5 if dim > 0 else dim
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """How a convolution cuts its input. Without a group it uses all ranks."""
+
+    dim: int
+    group: Group | None = None
+    ledger: Ledger = field(default_factory=Ledger)
+
+    def apply(self, x: Tensor, spatial_dims: int) -> Tensor:
+        """``x`` cut for a convolution. It stays as it is if that will do, or if there is nothing to cut."""
+        if isinstance(x, DistributedTensor):
+            x = x.settled()
+        group = x.cut.group if isinstance(x, ShardedTensor) else active_group(AXIS)
+        if group is None or group.size == 1 or x.ndim <= spatial_dims or not x.numel():
+            return x
+        dim = x.ndim + self.dim
+        if isinstance(x, ShardedTensor):
+            if keeps_layout(x, spatial_dims) and (x.cut.dim == dim or len(x.cut.holders) > 1):
+                return x
+        elif x.size(dim) == 1:
+            return x
+        return shard(x, Layout.even(group, dim, x.size(dim)), self.ledger)
+
+
+class PatchConv(nn.Module):
+    """Goes before a convolution's class: cuts the input, then runs that class's own ``forward``."""
+
+    sharding: Sharding
+    kernel_size: tuple[int, ...]
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if active_group(AXIS) is not None:
+            return self._forward_sharded(*args, **kwargs)
+        boundary = Boundary(AXIS, self.sharding.group or Group.world(), type(self).__name__)
+        return boundary(self._forward_sharded, *args, **kwargs)
+
+    def _forward_sharded(self, *args: Any, **kwargs: Any) -> Any:
+        def cut(value: Any) -> Any:
+            return self.sharding.apply(value, len(self.kernel_size)) if isinstance(value, Tensor) else value
+
+        if args:
+            args = (cut(args[0]), *args[1:])
+        elif name := next((name for name, value in kwargs.items() if isinstance(value, Tensor)), None):
+            kwargs[name] = cut(kwargs[name])
+        return super().forward(*args, **kwargs)
+
+    def extra_repr(self) -> str:
+        name = next(name for name, dim in _DIMS.items() if dim == self.sharding.dim)
+        return f"{super().extra_repr()}, dim={name!r}"
+
+
+class PatchConv3d(PatchConv, nn.Conv3d):
+    """An ``nn.Conv3d`` whose work is split over ranks along the width, or another spatial dim.
+
+    Call it on every rank with the whole input; it returns the whole output. Inside a model that
+    ``patch_conv3d`` rewrote, the output stays sharded instead.
+
+    Takes the arguments of ``nn.Conv3d``, and:
+        dim: ``"width"``, ``"height"`` or ``"depth"``.
+        group: A process group or a one-axis ``DeviceMesh``. Default: all ranks.
+    """
+
+    def __init__(self, *args: Any, dim: str | int = "width", group: Any = None, **kwargs: Any) -> None:
+        sharding = Sharding(spatial_dim(dim), None if group is None else Group.of(group))
+        super().__init__(*args, **kwargs)
+        self.sharding = sharding
+
+    @staticmethod
+    def from_conv(conv: nn.Conv3d, *, dim: str | int = "width", group: Any = None) -> "PatchConv3d":
+        """A sharded twin of ``conv`` with the same parameter objects, hooks, mode and ``forward``."""
+        if not isinstance(conv, nn.Conv3d):
+            raise TypeError(f"from_conv takes an nn.Conv3d, not a {type(conv).__name__}")
+        if reason := obstacle(conv):
+            raise ValueError(f"this convolution can't be sharded: {reason}")
+        twin: PatchConv3d = object.__new__(patched_class(type(conv)))
+        tables = {*HOOK_ATTRIBUTES, *MEMBER_ATTRIBUTES}
+        vars(twin).update({k: copy.copy(v) if k in tables else v for k, v in vars(conv).items()})
+        twin.sharding = Sharding(spatial_dim(dim), None if group is None else Group.of(group))
+        return twin
+
+
+def obstacle(conv: nn.Module) -> str | None:
+    """Why ``conv`` can't become a ``PatchConv``, if there is a reason."""
+    if isinstance(conv, PatchConv):
+        return "it is sharded already"
+    if isinstance(conv, nn.modules.lazy.LazyModuleMixin):
+        return "it is lazy; run the model once first"
+    return None
+
+
+@cache
+def patched_class(original: type[nn.Module]) -> Any:
+    """The sharded form of a convolution class. It remains a subclass, so ``isinstance`` still holds."""
+    if original is nn.Conv3d:
+        return PatchConv3d
+
+    def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+        return _blank, (original,), self.__getstate__()
+
+    members = {"__init__": original.__init__, "__reduce_ex__": __reduce_ex__, "__module__": __name__}
+    base = PatchConv3d if issubclass(original, nn.Conv3d) else PatchConv
+    return type(f"Patch{original.__name__}", (base, original), members)
+
+
+def _blank(original: type[nn.Module]) -> Any:
+    """Lets pickle rebuild a class that has no importable name."""
+    return object.__new__(patched_class(original))

@@ -1,0 +1,56 @@
+"""Dotted paths into any object."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from surgery._names import unknown
+
+
+def join(*parts: str) -> str:
+    return ".".join(part for part in parts if part)
+
+
+def resolve(root: Any, path: str) -> Any:
+    """Follow ``path`` through attributes, dict keys and list indices. The empty path is the root."""
+    if not isinstance(path, str):
+        raise TypeError(f"a path is a string such as 'decoder.forward', not {path!r}")
+    node, walked = root, ""
+    for name in path.split(".") if path else ():
+        if isinstance(node, Mapping) and name in node:
+            node = node[name]
+        elif isinstance(node, Sequence) and name.isdecimal() and int(name) < len(node):
+            node = node[int(name)]
+        elif hasattr(node, name):
+            node = getattr(node, name)
+        else:
+            valid = [join(walked, other) for other in _names_in(node)]
+            raise unknown("path", join(walked, name) if name else path, valid, f" in {type(root).__name__}")
+        walked = join(walked, name)
+    return node
+
+
+def resolve_method(root: Any, path: str) -> tuple[Any, str]:
+    """The owner and the name of a method. The path of a module stands for its ``forward``."""
+    target = resolve(root, path)
+    if isinstance(target, nn.Module):
+        return target, "forward"
+    parent, _, name = path.rpartition(".")
+    owner = resolve(root, parent)
+    if not callable(target):
+        raise ValueError(f"{path!r} is a {type(target).__name__}, not a method")
+    if name.startswith("__") or not hasattr(owner, "__dict__"):
+        raise ValueError(f"{path!r} can't be wrapped on one object; for a module, name its 'forward'")
+    return owner, name
+
+
+def _names_in(node: Any) -> list[str]:
+    if isinstance(node, Mapping):
+        return list(map(str, node))
+    if isinstance(node, Sequence):
+        return list(map(str, range(len(node))))
+    if not isinstance(node, nn.Module):
+        return [name for name in dir(node) if not name.startswith("__")]
+    own = {*dir(node)} - {*dir(nn.Module())}
+    return ["forward", *own, *(name for name, _ in node.named_children())]

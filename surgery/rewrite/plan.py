@@ -1,0 +1,91 @@
+"""What a pass works with."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from surgery.comm.mesh import Mesh
+from surgery.rewrite.edits import Configure, Edit, Replace, Retype, Wrap, Wrapper
+from surgery.rewrite.matching import Selectors, select, select_subtrees
+from surgery.rewrite.paths import resolve, resolve_method
+from surgery.rewrite.report import PassReport
+
+
+class Plan:
+    """Finds modules for a pass and collects its edits, which are made only after the pass has returned.
+
+    Attributes:
+        model: The model, with the edits of earlier passes in place.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        name: str,
+        mesh: Mesh,
+        *,
+        include: Selectors | None,
+        exclude: Selectors | None,
+        strict: bool,
+    ) -> None:
+        self.model, self.mesh, self.strict = model, mesh, strict
+        self.report = PassReport(name, str(mesh))
+        self.edits: list[Edit] = []
+        self._included = None if include is None else select_subtrees(model, include)
+        self._excluded = set() if exclude is None else select_subtrees(model, exclude)
+
+    def find(self, selectors: Selectors) -> dict[str, nn.Module]:
+        """The modules, by path, that match a type, a glob or a predicate of path and module.
+
+        A shared module is listed once. Those that ``include`` or ``exclude`` rule out are reported.
+        """
+        found = {}
+        for path, module in select(self.model, selectors).items():
+            if module in self._excluded:
+                self.skip(path, "excluded")
+            elif self._included is not None and module not in self._included:
+                self.skip(path, "not included")
+            else:
+                found[path] = module
+        return found
+
+    def replace(self, path: str, module: nn.Module) -> None:
+        """Swap in ``module`` wherever the one at ``path`` is used. Hooks and train/eval mode carry over."""
+        old = self._module_at(path)
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"{path!r} can be replaced by an nn.Module, not by a {type(module).__name__}")
+        if old is self.model and old in set(module.modules()):
+            raise ValueError("the model can't be replaced by a module that contains it: wrap 'forward'")
+        self._add(Replace(self.model, old, module), path, f"{type(old).__name__} -> {type(module).__name__}")
+
+    def retype(self, path: str, new_class: type[nn.Module], **attributes: Any) -> None:
+        """Turn the module at ``path`` into a ``new_class`` in place, with some new plain attributes."""
+        module = self._module_at(path)
+        self._add(Retype(module, new_class, attributes), path, f"{type(module).__name__} -> {new_class.__name__}")
+
+    def wrap(self, path: str, wrapper: Wrapper, description: str = "wrapped") -> None:
+        """Have calls of the method at ``path`` go to ``wrapper(method, *args, **kwargs)``."""
+        self._add(Wrap(*resolve_method(self.model, path), wrapper), path, description)
+
+    def configure(self, path: str, function: Callable[[], object], description: str = "configured") -> None:
+        """Call ``function``, which may set plain attributes on the module at ``path`` and inside it."""
+        self._add(Configure(self._module_at(path), function), path, description)
+
+    def skip(self, path: str, reason: str) -> None:
+        """Say in the report why a module was left alone."""
+        self.report.skipped[path] = reason
+
+    def note(self, text: str) -> None:
+        """Add a line to the report."""
+        self.report.notes.append(text)
+
+    def _module_at(self, path: str) -> nn.Module:
+        if not isinstance(module := resolve(self.model, path), nn.Module):
+            raise ValueError(f"{path!r} is a {type(module).__name__}, not a module")
+        return module
+
+    def _add(self, edit: Edit, path: str, description: str) -> None:
+        self.edits.append(edit)
+        earlier = self.report.matched.get(path)
+        self.report.matched[path] = f"{earlier}; {description}" if earlier else description

@@ -1,0 +1,189 @@
+"""Sending each operation on a sharded tensor to its rule, or to the gather that stands in for one."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surgery._meta import dense_like, infer
+from surgery._torch import (
+    OpOverload,
+    decompose,
+    is_composite,
+    set_geometry,
+    without_torch_function,
+    written_tensors,
+)
+from surgery._tree import map_operands, map_result, operands
+from surgery.sharding.replica import Replica
+from surgery.sharding.rules.pointwise import is_pointwise, pointwise
+from surgery.sharding.table import FUNCTIONS, OPERATORS, Call, Rule
+from surgery.sharding.tensor import DistributedTensor, ShardedTensor, gathered, whole
+
+aten = torch.ops.aten
+
+# These need the very tensors that they were given.
+_AUTOGRAD_CALLS = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward})
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_WRITING_OPERATORS = frozenset(
+    {"__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__imod__", "__ifloordiv__", "__idiv__"}
+)
+_OUT_OF_PLACE = {
+    aten.squeeze_.default: aten.squeeze.default,
+    aten.squeeze_.dim: aten.squeeze.dim,
+    aten.squeeze_.dims: aten.squeeze.dims,
+    aten.unsqueeze_.default: aten.unsqueeze.default,
+    aten.transpose_.default: aten.transpose.int,
+    aten.t_.default: aten.t.default,
+    aten.detach_.default: aten.detach.default,
+}
+
+
+def call_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """``__torch_function__``: above autograd and autocast."""
+    with without_torch_function():
+        if (rule := FUNCTIONS.get(func)) is not None:
+            return _apply_function_rule(rule, func, args, kwargs)
+        if func == _SET_DATA:
+            raise _first(DistributedTensor, args, kwargs).ledger.error(
+                "assigning to .data can't involve a sharded tensor: use copy_()"
+            )
+        if torch.is_grad_enabled() and func not in _AUTOGRAD_CALLS:
+            if args and _is_plain(args[0]) and _writes_first_argument(func):
+                return _gather_function(func, args, kwargs)
+            args, kwargs = map_operands(_with_plain_gradient, args, kwargs)
+        return func(*args, **kwargs)
+
+
+def call_operator(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """``__torch_dispatch__``: below autograd and autocast."""
+    with without_torch_function(), torch.no_grad():
+        rule = _operator_rule(op)
+        if rule is None and is_composite(op):
+            return decompose(op, args, kwargs)
+        if torch.Tag.inplace_view in op.tags:
+            return _reshape_in_place(op, args, kwargs)
+        if op.is_view:
+            # Autograd links a view to its base, which it can only do if both are of one kind.
+            with torch.inference_mode(args[0].is_inference()), torch.no_grad():
+                result = _apply_operator_rule(rule, op, args, kwargs)
+                return _gather_view(op, args, kwargs) if result is None else result
+        result = _apply_operator_rule(rule, op, args, kwargs)
+        if result is None:
+            result = _gather_operator(op, args, kwargs)
+        for tensor in written_tensors(op, args, kwargs):
+            if isinstance(tensor, ShardedTensor):
+                tensor.memory.writes += 1
+        return result
+
+
+def _first(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return next((tensor for tensor in operands(args, kwargs) if isinstance(tensor, kind)), None)
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, Tensor) and not isinstance(value, DistributedTensor)
+
+
+def _writes_first_argument(func: Any) -> bool:
+    name = getattr(func, "__name__", "")
+    return name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def _with_plain_gradient(tensor: Tensor) -> Tensor:
+    """A plain tensor that meets a sharded one must not get a sharded gradient."""
+    if isinstance(tensor, DistributedTensor) or not tensor.requires_grad:
+        return tensor
+    alias = tensor.view_as(tensor)
+    alias.register_hook(whole)
+    return alias
+
+
+def _as_float32_meta(tensor: Tensor) -> Tensor:
+    """Autocast does not reach meta tensors, which would object to mixed precision."""
+    if not tensor.is_floating_point():
+        return tensor
+    like: Tensor = infer(torch.empty_like, (tensor,), {"dtype": torch.float32})
+    return like
+
+
+def _apply_function_rule(rule: Rule, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = map_operands(lambda t: t.settled() if isinstance(t, DistributedTensor) else t, args, kwargs)
+    if (sharded := _first(ShardedTensor, args, kwargs)) is None:
+        return func(*args, **kwargs)
+    out = infer(func, *map_operands(_as_float32_meta, args, kwargs))
+    if isinstance(out, Tensor) and out.numel():
+        result = rule(Call(func, args, kwargs, out, sharded.ledger), *args, **kwargs)
+        if result is not None:
+            return result
+    return _gather_function(func, args, kwargs, valid=out is not None)
+
+
+def _gather_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], valid: bool = True) -> Any:
+    """An invalid call is made before it is counted, so that even ``strict`` shows torch's own error."""
+    ledger, name = _first(DistributedTensor, args, kwargs).ledger, func.__name__
+    if valid:
+        ledger.record(name)
+    args, kwargs = map_operands(whole, args, kwargs)
+    result = func(*args, **kwargs)
+    if not valid:
+        ledger.record(name)
+    return result
+
+
+@cache
+def _is_pointwise(op: OpOverload) -> bool:
+    return is_pointwise(op) and not is_composite(op)
+
+
+def _operator_rule(op: OpOverload) -> Rule | None:
+    return OPERATORS.get(op) or (pointwise if _is_pointwise(op) else None)
+
+
+def _apply_operator_rule(rule: Rule | None, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if rule is None:
+        return None
+    # A kernel's stride order differs between devices, so `view` accepts whatever `reshape` does.
+    if (out := infer(aten.reshape.default if op is aten.view.default else op, args, kwargs)) is None:
+        return None
+    sharded = _first(ShardedTensor, args, kwargs)
+    if isinstance(out, Tensor) and not out.numel():  # so no sharded tensor is empty on all ranks
+        return torch.empty_like(out, device=kwargs.get("device") or sharded.device)
+    return rule(Call(op, args, kwargs, out, sharded.ledger), *args, **kwargs)
+
+
+def _gather_operator(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    sharded = {id(t): t for t in operands(args, kwargs) if isinstance(t, ShardedTensor)}
+    copies = {key: whole(tensor) for key, tensor in sharded.items()}
+    plain_args, plain_kwargs = map_operands(lambda t: copies.get(id(t), t), args, kwargs)
+    result = op(*plain_args, **plain_kwargs)
+    ledger = next(iter(sharded.values())).ledger
+    ledger.record(str(op))
+    originals = {}
+    for tensor in written_tensors(op, args, kwargs):
+        if isinstance(tensor, ShardedTensor):
+            if (copy := copies[id(tensor)]).shape != tensor.shape:
+                raise ledger.error(f"{op} can't resize a sharded tensor")
+            tensor.local.copy_(tensor.cut.take(copy))
+            originals[id(copy)] = tensor
+    return map_result(lambda t: originals.get(id(t), t), result)
+
+
+def _gather_view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    base, *rest = args
+    if op is aten.as_strided.default and (base.storage_offset() or base.stride() != dense_like(base).stride()):
+        raise base.ledger.error("as_strided reaches outside this view of a sharded tensor: clone() it first")
+    replica = Replica(base, gathered(base, str(op)))
+    return replica.view(op(replica.copy, *rest, **kwargs), infer(op, args, kwargs))
+
+
+def _reshape_in_place(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    tensor = args[0]
+    view = call_operator(_OUT_OF_PLACE[op], args, kwargs) if op in _OUT_OF_PLACE else None
+    if not isinstance(view, ShardedTensor):
+        ledger = _first(ShardedTensor, args, kwargs).ledger
+        raise ledger.error(f"{op} can't change a sharded tensor's shape or memory in place")
+    set_geometry(tensor, view)
+    tensor.local, tensor.cut = view.local, view.cut
+    return tensor

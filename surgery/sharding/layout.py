@@ -1,0 +1,110 @@
+"""Which part of a tensor each rank holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from surgery.comm.collectives import Interval, exchange, fetch
+from surgery.comm.group import Group
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Rank ``r`` holds positions ``bounds[r]`` to ``bounds[r + 1]`` along ``dim``, which may be none.
+
+    The dim consists of ``outer`` periods of ``bounds[-1]`` positions, all cut alike. So a tensor that
+    is cut along its width stays in place when height and width are flattened into one dim.
+    """
+
+    group: Group
+    dim: int
+    bounds: tuple[int, ...]
+    outer: int = 1
+
+    @staticmethod
+    def even(group: Group, dim: int, period: int, *, unit: int = 1, outer: int = 1) -> "Layout":
+        """Cut at multiples of ``unit`` into pieces as equal as can be, the larger ones first."""
+        share, extra = divmod(period // unit, group.size)
+        bounds = tuple(unit * (rank * share + min(rank, extra)) for rank in range(group.size + 1))
+        return Layout(group, dim, bounds, outer)
+
+    @staticmethod
+    def on_one_rank(group: Group, holder: int, dim: int, size: int) -> "Layout":
+        return Layout(group, dim, tuple(size * (rank > holder) for rank in range(group.size + 1)))
+
+    @property
+    def period(self) -> int:
+        return self.bounds[-1]
+
+    @property
+    def size(self) -> int:
+        """The global size of the dim."""
+        return self.outer * self.period
+
+    @property
+    def intervals(self) -> tuple[Interval, ...]:
+        return tuple(pairwise(self.bounds))
+
+    @property
+    def interval(self) -> Interval:
+        """This rank's interval."""
+        return self.bounds[self.group.rank], self.bounds[self.group.rank + 1]
+
+    @property
+    def lengths(self) -> list[int]:
+        """Each rank's local size of the dim."""
+        return [self.outer * (stop - start) for start, stop in self.intervals]
+
+    @property
+    def holders(self) -> list[int]:
+        """The ranks whose pieces are not empty."""
+        return [rank for rank, length in enumerate(self.lengths) if length]
+
+    def at(self, dim: int) -> "Layout":
+        """The same cut on another dim."""
+        return self if dim == self.dim else replace(self, dim=dim)
+
+    def window(self, start: int, length: int) -> "Layout":
+        """The layout of ``length`` positions from ``start``. The dim must have one period."""
+        return replace(self, bounds=tuple(min(max(bound - start, 0), length) for bound in self.bounds))
+
+    def local_shape(self, shape: Sequence[int], rank: int | None = None) -> tuple[int, ...]:
+        length = self.lengths[self.group.rank if rank is None else rank]
+        return (*shape[: self.dim], length, *shape[self.dim + 1 :])
+
+    def take(self, whole: Tensor, rank: int | None = None) -> Tensor:
+        """A rank's piece of a tensor that is whole along the dim; by default, this rank's."""
+        start, stop = self.interval if rank is None else self.intervals[rank]
+        return self._merge_periods(self._split_periods(whole).narrow(self.dim + 1, start, stop - start))
+
+    def fetch(self, local: Tensor, want: Sequence[Interval]) -> Tensor:
+        """The positions ``want[rank]`` of each period, with zeros beyond the ends."""
+        if self.outer == 1:
+            return fetch(local, self.dim, self.intervals, want, self.group)
+        periods = self._split_periods(local)
+        return self._merge_periods(fetch(periods, self.dim + 1, self.intervals, want, self.group))
+
+    def gather(self, local: Tensor) -> Tensor:
+        """The whole tensor. Each rank's use of it adds to the gradient."""
+        return self.fetch(local, [(0, self.period)] * self.group.size)
+
+    def can_move_to(self, target: "Layout") -> bool:
+        return self.group == target.group and (self.dim != target.dim or self.outer == target.outer)
+
+    def move(self, local: Tensor, target: "Layout") -> Tensor:
+        """This rank's piece under ``target``: a rebalance along one dim, or an all-to-all between two."""
+        if self.dim == target.dim:
+            return self.fetch(local, target.intervals)
+        ranks = range(self.group.size)
+        shapes = [self.local_shape(target.local_shape(local.shape), rank) for rank in ranks]
+        pieces = exchange([target.take(local, rank) for rank in ranks], shapes, self.group)
+        return self._merge_periods(torch.cat([self._split_periods(p) for p in pieces], self.dim + 1))
+
+    def _split_periods(self, tensor: Tensor) -> Tensor:
+        return tensor.unflatten(self.dim, (self.outer, tensor.size(self.dim) // self.outer))
+
+    def _merge_periods(self, tensor: Tensor) -> Tensor:
+        return tensor.flatten(self.dim, self.dim + 1)

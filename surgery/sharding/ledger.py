@@ -1,0 +1,34 @@
+"""Counting the operations that had to gather."""
+
+import inspect
+from collections import Counter
+from dataclasses import dataclass, field
+
+from torch import nn
+
+
+@dataclass(eq=False)
+class Ledger:
+    """Counts fallback gathers by module path and operation, or refuses them if ``strict``."""
+
+    model: nn.Module | None = None
+    gathers: Counter[tuple[str, str]] = field(default_factory=Counter)
+    strict: bool = False
+
+    def record(self, operation: str) -> None:
+        if self.strict:
+            raise self.error(f"{operation} has no rule for this sharded input, and strict=True forbids a gather")
+        self.gathers[self._running_module(), operation] += 1
+
+    def error(self, message: str) -> RuntimeError:
+        return RuntimeError(f"in {self._running_module()}: {message}")
+
+    def _running_module(self) -> str:
+        """Found from the call stack, so that the sharded path pays nothing for it."""
+        paths = {} if self.model is None else {id(m): path for path, m in self.model.named_modules()}
+        frame = inspect.currentframe()
+        while frame is not None:
+            if frame.f_code.co_varnames[:1] == ("self",) and id(module := frame.f_locals.get("self")) in paths:
+                return paths[id(module)] or type(module).__name__
+            frame = frame.f_back
+        return "the backward pass or outside the model"

@@ -1,0 +1,92 @@
+"""Views that the pieces can't give.
+
+Such a view is taken from a replica of its base: a gathered copy, or one cut at other places. The
+replica is refreshed after a write to the base and written back after a write to the view, so the
+two alias as they would on one device.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surgery._meta import infer
+from surgery._torch import decompose, is_composite, make_wrapper, without_torch_function, written_tensors
+from surgery._tree import map_operands, map_result
+from surgery.sharding.tensor import DistributedTensor, ShardedTensor, piece, whole
+
+
+class Replica:
+    """A copy of ``base`` that is kept equal to it."""
+
+    def __init__(self, base: ShardedTensor, copy: Tensor, *, writable: bool = True) -> None:
+        self.base, self.copy, self.writable = base, copy, writable
+        self._writes_seen = base.memory.writes
+
+    def view(self, value: Any, like: Any = None) -> Any:
+        """Mark ``value``, a view of the copy or a list of them, as standing for a view of the base."""
+        if isinstance(value, Tensor):
+            return ReplicaView(value, self, value if like is None else like)
+        return [self.view(item, meta) for item, meta in zip(value, like or value)]
+
+    def refresh(self) -> None:
+        if self._writes_seen == self.base.memory.writes:
+            return
+        if not self.writable:
+            raise self.base.ledger.error("a conjugate view was read after its sharded base was changed")
+        self.copy.copy_(self.base if isinstance(self.copy, ShardedTensor) else whole(self.base))
+        self._writes_seen = self.base.memory.writes
+
+    def write_back(self) -> None:
+        if not self.writable:
+            raise self.base.ledger.error("a conjugate view of a sharded tensor can't be written to")
+        self.base.local.copy_(piece(self.copy, self.base.cut))
+        self.base.memory.writes += 1
+        self._writes_seen = self.base.memory.writes
+
+
+class ReplicaView(DistributedTensor):
+    """Stands for a view of a sharded tensor, and computes on ``value``, the same view of its replica."""
+
+    value: Tensor
+    replica: Replica
+
+    def __new__(cls, value: Tensor, replica: Replica, like: Tensor) -> "ReplicaView":
+        self = make_wrapper(cls, like, value.dtype, value.device)
+        self.value, self.replica, self.ledger = value, replica, replica.base.ledger
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        with without_torch_function(), torch.no_grad():
+            if is_composite(func):
+                return decompose(func, args, kwargs)
+            if torch.Tag.inplace_view in func.tags and isinstance(args[0], cls):
+                raise args[0].ledger.error(f"{func} can't reshape this view of a sharded tensor in place")
+            if func.is_view:
+                base = args[0]
+                with torch.inference_mode(base.is_inference()):
+                    return base.replica.view(func(base.value, *args[1:], **kwargs), infer(func, args, kwargs))
+            written = [tensor for tensor in written_tensors(func, args, kwargs) if isinstance(tensor, cls)]
+            values, named_values = map_operands(_current_value, args, kwargs)
+            result = func(*values, **named_values)
+            for view in written:
+                view.replica.write_back()
+            return map_result(_restoring(written), result)
+
+    def settled(self) -> Tensor:
+        return self.clone()
+
+
+def _current_value(tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, ReplicaView):
+        return tensor
+    tensor.replica.refresh()
+    return tensor.value
+
+
+def _restoring(views: list[ReplicaView]) -> Callable[[Tensor], Tensor]:
+    originals = {id(view.value): view for view in views}
+    return lambda tensor: originals.get(id(tensor), tensor)

@@ -1,0 +1,16 @@
+"""How to compute each family of operations on pieces. Importing a module registers its rules."""
+
+from surgery.sharding.rules import (  # noqa: F401
+    attention,
+    convolution,
+    creation,
+    joining,
+    matmul,
+    normalization,
+    padding,
+    pointwise,
+    pooling,
+    reductions,
+    resampling,
+    views,
+)

@@ -1,0 +1,79 @@
+"""Steps that several rules share."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surgery.comm.collectives import Interval
+from surgery.sharding.layout import Layout
+from surgery.sharding.tensor import ShardedTensor, piece, shared
+
+
+def largest(tensors: Iterable[Any]) -> ShardedTensor | None:
+    """The sharded tensor that would cost most to move."""
+    return max((t for t in tensors if isinstance(t, ShardedTensor)), key=Tensor.numel, default=None)
+
+
+def broadcast_piece(tensor: Tensor, layout: Layout, ndim: int) -> Tensor:
+    """The part of ``tensor`` that broadcasts against this rank's piece of an ``ndim``-dim result."""
+    dim = layout.dim - (ndim - tensor.ndim)
+    if dim < 0 or tensor.size(dim) != layout.size:
+        return shared(tensor, layout.group)
+    return piece(tensor, layout.at(dim))
+
+
+def shared_weights(layout: Layout, *weights: Tensor | None) -> list[Any]:
+    return [None if weight is None else shared(weight, layout.group) for weight in weights]
+
+
+def per_dim(value: Any, count: int) -> list[Any]:
+    """A size option such as ``stride`` with one entry for each of ``count`` dims."""
+    values = list(value) if isinstance(value, Sequence) else [value]
+    return values * count if len(values) == 1 else values
+
+
+def nonempty(local: Tensor, dim: int, length: int = 1) -> Tensor:
+    """``local``, or zeros in place of an empty piece, which many kernels refuse."""
+    if local.size(dim):
+        return local
+    zeros = local.new_zeros((*local.shape[:dim], length, *local.shape[dim + 1 :]))
+    return torch.cat([local, zeros], dim)
+
+
+def on_piece(function: Callable[[Tensor], Tensor], local: Tensor, dim: int, length: int = 1) -> Tensor:
+    """Apply ``function`` to a piece that may be empty along ``dim``.
+
+    An idle rank runs it on zeros and keeps nothing. That gives it the right dtype and shape, and the
+    same autograd graph as the others, whose collectives it must join in the backward pass.
+    """
+    if local.size(dim):
+        return function(local)
+    return function(nonempty(local, dim, length)).narrow(dim, 0, 0)
+
+
+def windowed(
+    x: ShardedTensor,
+    size: int,
+    needs: Callable[[int, int], Interval],
+    compute: Callable[[Tensor, int, int], Tensor],
+) -> tuple[Tensor, Layout]:
+    """Run an operation whose ``size`` outputs along the sharded dim each read a range of inputs.
+
+    The outputs are shared out evenly. A rank fetches the inputs ``needs(start, stop)`` for its own,
+    and ``compute(inputs, start, stop)`` gives them. An idle rank computes output 0 from zeros.
+    """
+    layout = Layout.even(x.cut.group, x.cut.dim, size)
+    wanted = [needs(start, stop) if start < stop else (0, 0) for start, stop in layout.intervals]
+    inputs = x.cut.fetch(piece(x, x.cut), wanted)
+    start, stop = layout.interval
+    if start < stop:
+        return compute(inputs, start, stop), layout
+    first, last = needs(0, 1)
+    return on_piece(lambda zeros: compute(zeros, 0, 1), inputs, layout.dim, last - first), layout
+
+
+def pad_dim(tensor: Tensor, dim: int, before: int, after: int) -> Tensor:
+    """Add zeros at both ends of one dim."""
+    return torch.constant_pad_nd(tensor, [0, 0] * (tensor.ndim - 1 - dim) + [before, after])

@@ -1,0 +1,244 @@
+"""The sharded tensor, and the differentiable ways into and out of it.
+
+Autograd sits above the subclass, so every rank records the same graph and a gradient always means
+the whole gradient, however it is stored. Between ``piece`` and ``wrap`` the ranks compute on plain
+local tensors, whose gradients are each rank's contribution.
+"""
+
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from surgery._meta import dense_like, stride_order
+from surgery._torch import make_wrapper
+from surgery.comm.collectives import all_reduce, tracks_grad
+from surgery.comm.group import Group
+from surgery.sharding.layout import Layout
+from surgery.sharding.ledger import Ledger
+
+
+@dataclass(eq=False)
+class Memory:
+    """What all views of one sharded allocation share."""
+
+    writes: int = 0
+    #: Whether a view steps along the sharded dim. Its pieces can have gaps that the whole has not.
+    stepped: bool = False
+
+
+class DistributedTensor(Tensor):
+    """A tensor whose values are not at its own address. Whatever needs them there gathers or raises."""
+
+    ledger: Ledger
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from surgery.sharding.dispatch import call_function
+
+        return call_function(func, args, kwargs or {})
+
+    def settled(self) -> Tensor:
+        """The same values as a ``ShardedTensor`` or a plain tensor, for reading."""
+        raise NotImplementedError
+
+    def tolist(self) -> Any:
+        return gathered(self, "tolist").tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        array = gathered(self, "numpy").numpy(force=force)
+        array.flags.writeable = False  # a write could not reach the pieces
+        return array
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return gathered(self, "pickle").detach().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    def data_ptr(self) -> NoReturn:
+        raise self.ledger.error(
+            "the memory of a sharded tensor was asked for, but no rank holds all of it. "
+            "Name the module in exclude= to give it whole tensors."
+        )
+
+    def untyped_storage(self) -> NoReturn:
+        self.data_ptr()
+
+    def __dlpack__(self, **_: Any) -> NoReturn:
+        self.data_ptr()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        """Never communicates, so one rank may print alone."""
+        return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+
+class ShardedTensor(DistributedTensor):
+    """Has the shape and strides of the one-device tensor, and holds this rank's piece in ``local``.
+
+    The shape, strides and layout are the same on every rank, and so is each decision made from them.
+    """
+
+    local: Tensor
+    cut: Layout  # Tensor.layout is taken
+    memory: Memory
+
+    def __new__(
+        cls, local: Tensor, layout: Layout, like: Tensor, ledger: Ledger, memory: Memory | None = None
+    ) -> "ShardedTensor":
+        self = make_wrapper(cls, like, local.dtype, local.device)
+        self.local, self.cut, self.ledger, self.memory = local, layout, ledger, memory or Memory()
+        return self
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        from surgery.sharding.dispatch import call_operator
+
+        if any(kind is not cls for kind in types):
+            return NotImplemented
+        return call_operator(func, args, kwargs or {})
+
+    def settled(self) -> Tensor:
+        return self
+
+
+def wrap(local: Tensor, layout: Layout, like: Tensor, ledger: Ledger) -> ShardedTensor:
+    """Join the ranks' pieces into a tensor with the shape and strides of the dense tensor ``like``."""
+    if local.shape != layout.local_shape(like.shape) or like.size(layout.dim) != layout.size:
+        raise ledger.error(f"a piece of shape {tuple(local.shape)} does not fit {tuple(like.shape)}, {layout}")
+    if tracks_grad(local):
+        joined: ShardedTensor = _Wrap.apply(local, layout, like, ledger)
+        return joined
+    return ShardedTensor(_ordered_like(local.detach(), like), layout, like, ledger)
+
+
+def piece(tensor: Tensor, layout: Layout) -> Tensor:
+    """This rank's piece of any tensor under ``layout``, for reading."""
+    if isinstance(tensor, DistributedTensor):
+        tensor = tensor.settled()
+    if isinstance(tensor, ShardedTensor):
+        if tensor.cut.can_move_to(layout):
+            return tensor.cut.move(_unwrap(tensor), layout)
+        tensor = gathered(tensor, "a change of layout")
+    if tracks_grad(tensor):
+        taken: Tensor = _Take.apply(tensor, layout)
+        return taken
+    return layout.take(tensor)
+
+
+def shard(tensor: Tensor, layout: Layout, ledger: Ledger) -> ShardedTensor:
+    """A copy of any tensor under ``layout``."""
+    return wrap(piece(tensor, layout).clone(), layout, dense_like(tensor), ledger)
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Any tensor as a plain one, the same on every rank. A sharded one is copied."""
+    if isinstance(tensor, DistributedTensor):
+        tensor = tensor.settled()
+    if not isinstance(tensor, ShardedTensor):
+        return tensor
+    plain: Tensor = _Gather.apply(_unwrap(tensor), tensor.cut, dense_like(tensor))
+    return plain
+
+
+def gathered(tensor: Tensor, operation: str) -> Tensor:
+    """``whole``, counted as a fallback."""
+    if isinstance(tensor, DistributedTensor):
+        tensor.ledger.record(operation)
+    return whole(tensor)
+
+
+def shared(tensor: Tensor, group: Group) -> Tensor:
+    """A whole tensor, such as a weight, for use on each rank's piece. Its gradient is summed."""
+    if isinstance(tensor, ShardedTensor) and tensor.cut.group == group:
+        return tensor.cut.gather(_unwrap(tensor))
+    tensor = whole(tensor)
+    return _Share.apply(tensor, group) if tracks_grad(tensor) else tensor
+
+
+def summed(partial: Tensor, group: Group) -> Tensor:
+    """The sum of the ranks' contributions, as a plain tensor that is the same on every rank."""
+    total: Tensor = _Sum.apply(partial, group)
+    return total
+
+
+def _unwrap(tensor: ShardedTensor) -> Tensor:
+    return _Unwrap.apply(tensor) if tracks_grad(tensor) else tensor.local
+
+
+def _ordered_like(tensor: Tensor, like: Tensor) -> Tensor:
+    """Dense in the order of ``like``, so that each view of the whole is also a view of the piece."""
+    order = stride_order(like)
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+class _Wrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, layout: Layout, like: Tensor, ledger: Ledger) -> Tensor:
+        ctx.layout = layout
+        return wrap(local, layout, like, ledger)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return piece(grad, ctx.layout), None, None, None
+
+
+class _Unwrap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
+        ctx.placement = tensor.cut, dense_like(tensor), tensor.ledger
+        return tensor.local.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return wrap(grad, *ctx.placement)
+
+
+class _Take(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, layout: Layout) -> Tensor:
+        ctx.placement = layout, dense_like(tensor)
+        return layout.take(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return _Gather.apply(grad, *ctx.placement), None
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, local: Tensor, layout: Layout, like: Tensor) -> Tensor:
+        ctx.layout = layout
+        plain = layout.gather(local)
+        if layout.holders == [layout.group.rank]:
+            plain = plain.clone()  # it would alias the piece on this rank only
+        return _ordered_like(plain, like).as_strided(like.shape, like.stride()).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return piece(grad, ctx.layout), None, None
+
+
+class _Share(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return summed(grad, ctx.group), None
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, partial: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        return all_reduce(partial, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return shared(grad, ctx.group), None

@@ -1,0 +1,136 @@
+"""One call of the outer method: several runs from the same state, with the ranks kept in agreement."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from surgery._tree import find, replace
+from surgery.comm.agreement import digest, gather_numbers, gather_text, generators_of
+from surgery.comm.group import Group
+from surgery.layers.conv import AXIS as WIDTH
+from surgery.sharding.region import region
+from surgery.tiling import sharing
+from surgery.tiling.phantom import NotParallel
+from surgery.tiling.playback import Results, assemble, compute
+from surgery.tiling.rehearsal import Handler, Script, rehearse
+from surgery.tiling.schedule import Schedule
+from surgery.tiling.snapshot import Snapshot
+
+T = TypeVar("T")
+
+_MOST_SCRIPTS = 16
+_SUCCEEDED, _GAVE_UP, _FAILED = range(3)
+
+
+class Job:
+    """Args:
+    handling: Calls a function, as ``handling(handler, function, *args, **kwargs)``, so that the
+        per-tile calls inside go to ``handler``.
+    scripts: Earlier rehearsals by the state that they started from, the latest used last.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        handling: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        everyone: Group,
+        scripts: dict[Hashable, Script],
+    ) -> None:
+        self.model, self.args, self.kwargs, self.everyone = model, args, kwargs, everyone
+        self._handling, self._scripts = handling, scripts
+        self._start = Snapshot((model, args, kwargs, generators_of((args, kwargs))))
+
+    def script(self, method: Callable[..., Any], variant: str = "") -> Script:
+        """The script of ``method``, the same on every rank."""
+        devices = sorted({tensor.device.type for tensor in self._start.tensors} - {"meta"})
+        autocast = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in devices]
+        key = variant, self._start.signature, *autocast
+
+        def find_script() -> Script:
+            if (script := self._scripts.pop(key, None)) is None:
+                with self._restoring():
+                    script = rehearse(self.model, self._start, self._runner(method, self.args, self.kwargs))
+            self._scripts[key] = script
+            if len(self._scripts) > _MOST_SCRIPTS:
+                del self._scripts[next(iter(self._scripts))]
+            return script
+
+        return self._together(find_script, lambda s: repr((s.tiles, s.costs, s.needed, s.result_shapes)))
+
+    def run(self, method: Callable[..., Any], script: Script, schedule: Schedule) -> Any:
+        """Compute this rank's tiles, share them, and return what ``method`` makes of them all."""
+        token, aliases = sharing.enter(self._gradient_sources(), schedule)
+
+        def compute_mine() -> Results:
+            args, kwargs = replace(Tensor, lambda t: aliases.get(id(t), t), (self.args, self.kwargs))
+            with self._restoring():
+                self._start.substitute(aliases)
+                results = compute(self.model, script, schedule, self._runner(method, args, kwargs))
+            sharing.check_fenced(list(results.values()), token)
+            return results
+
+        mine = self._together(compute_mine)
+        leader_of = {index: leader for tile, leader in zip(script.tiles, schedule.leaders) for index in tile}
+        shared = sharing.share(
+            token,
+            [mine.pop((index, at), script.calls[index].made[at]) for index, at in script.needed],
+            [leader_of[index] for index, _ in script.needed],
+            schedule,
+        )
+        try:
+            results = dict(zip(script.needed, shared))
+            return assemble(self.model, script, results, self._runner(method, self.args, self.kwargs))
+        except BaseException:
+            self._start.restore()
+            raise
+
+    def _gradient_sources(self) -> list[Tensor]:
+        if not torch.is_grad_enabled():
+            return []
+        arguments = set(map(id, find(Tensor, (self.args, self.kwargs))))
+        return [t for t in self._start.tensors if t.requires_grad and (t.is_leaf or id(t) in arguments)]
+
+    def _runner(
+        self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Callable[[Handler], Any]:
+        def run(handler: Handler) -> Any:
+            with region(WIDTH, Group.alone()):  # the ranks are out of step between the calls
+                return self._handling(handler, method, *args, **kwargs)
+
+        return run
+
+    @contextmanager
+    def _restoring(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._start.restore()
+
+    def _together(self, step: Callable[[], T], summary: Callable[[T], str] = lambda _: "") -> T:
+        """Run ``step``. If it fails or gives up on any rank, or the summaries differ, all ranks raise."""
+        try:
+            result = step()
+        except Exception as error:
+            self._agree(_GAVE_UP if isinstance(error, NotParallel) else _FAILED, "", error)
+            raise
+        self._agree(_SUCCEEDED, summary(result), None)
+        return result
+
+    def _agree(self, status: int, summary: str, error: Exception | None) -> None:
+        statuses, summaries = zip(*gather_numbers([status, digest(summary.encode())], self.everyone))
+        if (worst := max(statuses)) == _SUCCEEDED:
+            if len(set(summaries)) > 1:
+                raise RuntimeError("the ranks found different tiles; are their tiling settings the same?")
+            return
+        message = f"{type(error).__name__}: {error}" if status == _FAILED else str(error)
+        culprit = statuses.index(worst)
+        message = gather_text(message, self.everyone)[culprit]
+        if worst == _GAVE_UP:
+            raise NotParallel(message) from error
+        if status != _FAILED:
+            raise RuntimeError(f"rank {self.everyone.ranks[culprit]} failed on its tiles with {message}")

@@ -1,0 +1,117 @@
+"""Overlapped, blended tiles for a model that has none of its own."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surgery._tree import find, replace
+from surgery.comm.collectives import widened
+from surgery.tiling.phantom import NotParallel
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """Tiles over the last two dims, in latent positions: those of the smaller of input and output.
+
+    Unless ``forced``, they are only for a method that turns out to make a single tile by itself.
+    """
+
+    size: int
+    overlap: int
+    forced: bool
+
+    def __post_init__(self) -> None:
+        if self.size < 1:
+            raise ValueError(f"tile_size must be at least 1, not {self.size}")
+        if not 0 <= self.overlap < self.size:
+            raise ValueError(f"overlap must be from 0 to below tile_size ({self.size}), not {self.overlap}")
+
+    def __str__(self) -> str:
+        when = "" if self.forced else "if the model makes no tiles itself, "
+        return f"{when}a latent above {self.size} a side is cut into tiles that overlap by {self.overlap}"
+
+    def may_cut(self, inputs: Any) -> bool:
+        x = _main_input(inputs)
+        return x is not None and max(x.shape[-2:]) > self.size
+
+    def spans(self, length: int) -> list[range]:
+        """The fewest tiles that cover ``length``, all of one size and no larger than they need to be."""
+        if length <= self.size:
+            return [range(length)]
+        count = math.ceil((length - self.overlap) / (self.size - self.overlap))
+        size = math.ceil((length + (count - 1) * self.overlap) / count)
+        starts = [index * (length - size) // (count - 1) for index in range(count)]
+        return [range(start, start + size) for start in starts]
+
+    def tiled(
+        self, method: Callable[..., Any], inputs: Any, result_shapes: Sequence[torch.Size] | None
+    ) -> Callable[..., Any] | None:
+        """``method`` run tile by tile, or None if one tile is enough. It returns ``result_shapes``."""
+        x = _main_input(inputs)
+        assert x is not None
+        if not result_shapes or any(len(shape) < 3 or shape[-2:] != result_shapes[0][-2:] for shape in result_shapes):
+            raise NotParallel("it does not return images or videos of one size, so tiles can't be blended")
+        pairs = list(zip(x.shape[-2:], result_shapes[0][-2:]))
+        if any(max(pair) % min(pair) for pair in pairs):
+            raise NotParallel(f"its output {tuple(result_shapes[0][-2:])} is no whole multiple of its input")
+        grid = _Grid(*map(min, pairs), *(self.spans(min(pair)) for pair in pairs))
+        if len(grid.rows) == len(grid.columns) == 1:
+            return None
+        return lambda *args, **kwargs: grid.run(method, args, kwargs, result_shapes)
+
+
+def _main_input(inputs: Any) -> Tensor | None:
+    return next((tensor for tensor in find(Tensor, inputs) if tensor.ndim >= 4), None)
+
+
+@dataclass(frozen=True)
+class _Grid:
+    height: int
+    width: int
+    rows: list[range]
+    columns: list[range]
+
+    def run(
+        self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Sequence[torch.Size]
+    ) -> Any:
+        totals: list[Tensor] = []
+        row_fades = _fades(self.rows, shapes[0][-2] // self.height)
+        column_fades = _fades(self.columns, shapes[0][-1] // self.width)
+        for (row, down), (column, across) in itertools.product(zip(self.rows, row_fades), zip(self.columns, column_fades)):
+            crop = partial(self._crop, row, column)
+            tile_args, tile_kwargs = replace(Tensor, crop, (args, kwargs))
+            result = method(*tile_args, **tile_kwargs)
+            tiles = [widened(tensor) for tensor in find(Tensor, result)]
+            totals = totals or [tile.new_zeros(shape) for tile, shape in zip(tiles, shapes)]
+            weight = down[:, None] * across
+            for total, tile in zip(totals, tiles):
+                self._window(row, column, total).add_(tile * weight.to(tile.device, tile.dtype))
+        blended = iter(totals)
+        return replace(Tensor, lambda tensor: next(blended).to(tensor.dtype), result)
+
+    def _crop(self, row: range, column: range, tensor: Tensor) -> Tensor:
+        """Other arguments that are images too, such as a mask, are cut along with the main one."""
+        if tensor.ndim < 4 or tensor.size(-2) % self.height or tensor.size(-1) % self.width:
+            return tensor
+        return self._window(row, column, tensor)
+
+    def _window(self, row: range, column: range, tensor: Tensor) -> Tensor:
+        down, across = tensor.size(-2) // self.height, tensor.size(-1) // self.width
+        return tensor[..., row.start * down : row.stop * down, column.start * across : column.stop * across]
+
+
+def _fades(spans: list[range], scale: int) -> list[Tensor]:
+    """Each tile's weights along one dim. They fall linearly towards its ends, and sum to 1 everywhere."""
+    length = len(spans[0]) * scale
+    positions = torch.arange(length, dtype=torch.float64, device="cpu")
+    tent = torch.minimum(positions + 0.5, length - 0.5 - positions)
+    total = tent.new_zeros(spans[-1].stop * scale)
+    for span in spans:
+        total[span.start * scale : span.stop * scale] += tent
+    return [tent / total[span.start * scale : span.stop * scale] for span in spans]

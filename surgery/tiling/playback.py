@@ -1,0 +1,94 @@
+"""The two runs that follow a script: one computes this rank's tiles, one assembles everyone's."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor, nn
+
+from surgery.layers.conv import AXIS as WIDTH
+from surgery.sharding.region import region
+from surgery.sharding.tensor import whole
+from surgery.tiling.effects import Effects
+from surgery.tiling.phantom import NotParallel, allowing_phantoms
+from surgery.tiling.rehearsal import Blank, Call, Handler, Script, inputs_of
+from surgery.tiling.schedule import Schedule
+from surgery.tiling.sharing import in_order_of
+from surgery.tiling.snapshot import Snapshot
+
+#: Tensors by the index of the call that made them and their position in its ``made``.
+Results = dict[tuple[int, int], Tensor]
+
+
+class _Finished(BaseException):
+    """Leaves the outer method after this rank's last call, past any ``except Exception`` in it."""
+
+
+class _Cursor:
+    """Checks that the outer method makes the calls that it made in the rehearsal."""
+
+    def __init__(self, script: Script) -> None:
+        self._calls = enumerate(script.calls)
+
+    def advance(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, Call]:
+        index, call = next(self._calls, (0, None))
+        if call is None or call.inputs != inputs_of(args, kwargs):
+            raise NotParallel("the calls that it makes depend on tensors' values")
+        return index, call
+
+    def finish(self) -> None:
+        if next(self._calls, None) is not None:
+            raise NotParallel("the calls that it makes depend on tensors' values")
+
+
+def _skip(call: Call, root: Any, tensors: list[Tensor]) -> Any:
+    for draw in call.draws:
+        draw.repeat(root)
+    return call.effects.play(root, tensors)
+
+
+def compute(model: nn.Module, script: Script, schedule: Schedule, run: Callable[[Handler], Any]) -> Results:
+    """The needed results of the calls that are this rank's."""
+    mine = {index for tile, calls in enumerate(script.tiles) if schedule.is_mine(tile) for index in calls}
+    needed, cursor = set(script.needed), _Cursor(script)
+    results: Results = {}
+
+    def handle(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        (index, call), root = cursor.advance(args, kwargs), (model, args, kwargs)
+        if index not in mine:
+            return _skip(call, root, call.stand_ins(index))
+        before = Snapshot(root)
+        with allowing_phantoms(False), region(WIDTH, schedule.team):
+            effects, made = Effects.capture(before, method(*args, **kwargs))
+        if effects != call.effects:
+            raise NotParallel("what a tile returns or leaves behind depends on tensors' values")
+        for position, blank in enumerate(call.made):
+            if isinstance(blank, Blank) and (index, position) in needed:
+                made[position] = whole(made[position])
+                results[index, position] = in_order_of(made[position], blank)  # it may be blended in place
+        if index == max(mine):
+            raise _Finished
+        before.restore_contents()  # so that the outer method is handed the gathered tensors
+        return effects.play(root, made)
+
+    if mine:
+        with suppress(_Finished), allowing_phantoms():
+            run(handle)
+            cursor.finish()
+    return results
+
+
+def assemble(
+    model: nn.Module, script: Script, results: Mapping[tuple[int, int], Tensor], run: Callable[[Handler], Any]
+) -> Any:
+    """The outer method's result, with every call answered from ``results``."""
+    cursor = _Cursor(script)
+
+    def handle(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        index, call = cursor.advance(args, kwargs)
+        tensors = [results.get((index, at), other) for at, other in enumerate(call.stand_ins(index))]
+        return _skip(call, (model, args, kwargs), tensors)
+
+    result = run(handle)
+    cursor.finish()
+    return result

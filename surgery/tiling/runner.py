@@ -1,0 +1,120 @@
+"""The wrappers that ``vae_tile`` puts on the outer and the per-tile method."""
+
+import warnings
+from collections.abc import Callable, Hashable
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from surgery.comm.agreement import lockstep
+from surgery.comm.group import Group
+from surgery.layers.conv import AXIS as WIDTH
+from surgery.layers.conv import PatchConv
+from surgery.rewrite.edits import Wrap
+from surgery.rewrite.report import PassReport
+from surgery.sharding.region import call_with_plain_tensors, region, unshard
+from surgery.tiling.job import Job
+from surgery.tiling.overlap import Overlap
+from surgery.tiling.phantom import NotParallel
+from surgery.tiling.rehearsal import Handler, Script
+from surgery.tiling.schedule import Ranks
+
+# Inside a tiled method: the runner, and what it wants done with per-tile calls, if anything.
+_active: ContextVar["tuple[TileRunner, Handler | None] | None"] = ContextVar("tile_runner", default=None)
+
+
+class TileRunner:
+    """Wraps the outer method, and decides call by call how to run it. ``per_tile`` wraps the other."""
+
+    def __init__(
+        self, model: nn.Module, name: str, ranks: Ranks, supplied: Overlap | None, report: PassReport, strict: bool
+    ) -> None:
+        self.model, self.name, self.ranks = model, name, ranks
+        self.supplied, self.report, self.strict = supplied, report, strict
+        self._scripts: dict[Hashable, Script] = {}
+
+    @staticmethod
+    def wraps(method: Any) -> bool:
+        """Whether a runner is among the wrappers of ``method``."""
+        while method is not None:
+            if isinstance(method, Wrap) and isinstance(method.wrapper, TileRunner):
+                return True
+            method = getattr(method, "__wrapped__", None)
+        return False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_scripts": {}}
+
+    def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if _active.get() is not None:
+            return method(*args, **kwargs)
+        return call_with_plain_tensors(partial(self._run, method), args, kwargs)
+
+    def per_tile(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        runner, handler = _active.get() or (None, None)
+        if runner is not self or handler is None:
+            return method(*args, **kwargs)
+        return self._handling(None, handler, method, args, kwargs)
+
+    def _handling(self, handler: Handler | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        token = _active.set((self, handler))
+        try:
+            return function(*args, **kwargs)
+        finally:
+            _active.reset(token)
+
+    def _run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        sharded = any(isinstance(module, PatchConv) for module in self.model.modules())
+        everyone = self.ranks.everyone(sharded)
+        may_cut = self.supplied is not None and self.supplied.may_cut((args, kwargs))
+        if everyone.size == 1 and not may_cut:
+            self.report.last_call = "all on one rank"
+            return self._run_together(method, args, kwargs, everyone)
+
+        with lockstep(self.name, (args, kwargs), everyone):
+            job = Job(self.model, self._handling, args, kwargs, everyone, self._scripts)
+            obstacle = None
+            try:
+                script = job.script(method)
+                if may_cut:
+                    method, script = self._with_supplied_tiles(job, method, script)
+                if not script.calls:
+                    raise NotParallel("it never calls the per-tile method")
+                count = len(script.tiles)
+                if count > 1 and everyone.size > 1:
+                    schedule = self.ranks.schedule(script.costs, sharded)
+                    result = job.run(method, script, schedule)
+                    self.report.last_call = f"{count} tiles on {schedule}"
+                    return result
+            except NotParallel as error:
+                obstacle = f"vae_tile could not spread {self.name} over the ranks: {error}"
+                if self.strict:
+                    raise RuntimeError(obstacle) from error
+
+            result = self._run_together(method, args, kwargs, everyone)
+        how = f"on tile=1 x width={everyone.size}" if sharded else "on every rank alike"
+        self.report.last_call = f"{how}; {obstacle}" if obstacle else f"{count} tile{'s' * (count > 1)} {how}"
+        if obstacle:
+            warnings.warn(f"{obstacle}. It ran {how}.", RuntimeWarning, stacklevel=2)
+        return result
+
+    def _run_together(
+        self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], everyone: Group
+    ) -> Any:
+        """One ordinary run, with all ranks on the width axis."""
+        with region(WIDTH, everyone):
+            return unshard(self._handling(None, method, *args, **kwargs))
+
+    def _with_supplied_tiles(
+        self, job: Job, method: Callable[..., Any], script: Script
+    ) -> tuple[Callable[..., Any], Script]:
+        assert self.supplied is not None
+        if len(script.tiles) > 1 and not self.supplied.forced:
+            return method, script
+        if (tiled := self.supplied.tiled(method, (job.args, job.kwargs), script.result_shapes)) is None:
+            return method, script
+        if len((tiled_script := job.script(tiled, "supplied")).tiles) == 1:
+            raise NotParallel("it keeps a cache from one call to the next, which tiles would share")
+        return tiled, tiled_script

@@ -1,0 +1,77 @@
+"""Which ranks compute which tiles."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from surgery.comm.group import Group
+from surgery.comm.mesh import Mesh
+from surgery.layers.conv import AXIS as WIDTH
+
+AXIS = "tile"
+
+# Halos and exchanges make width sharding a little dearer than whole tiles. This is the share of
+# time that the choice of a mesh adds for each doubling of the width axis; a tie-breaker, not a figure.
+_WIDTH_PENALTY = 0.1
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The ranks of ``everyone`` form teams. A team computes each of its tiles together."""
+
+    everyone: Group
+    team: Group
+    #: For each tile, the index in ``everyone`` of the first rank of its team.
+    leaders: tuple[int, ...]
+
+    def is_mine(self, tile: int) -> bool:
+        return self.everyone.ranks[self.leaders[tile]] in self.team.ranks
+
+    def __str__(self) -> str:
+        return f"{AXIS}={self.everyone.size // self.team.size} x {WIDTH}={self.team.size}"
+
+
+class Ranks:
+    """The ranks that a tiled method may use, with or without sharded convolutions."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._tile, self._both = mesh.group(AXIS), mesh.group(AXIS, WIDTH)
+        self._width = mesh.group(WIDTH)
+
+    def everyone(self, sharded: bool) -> Group:
+        return self._both if sharded else self._tile
+
+    def schedule(self, costs: Sequence[int], sharded: bool) -> Schedule:
+        everyone, mesh, team = self.everyone(sharded), self._mesh, self._width
+        if sharded and mesh.automatic:
+            width = best_width(costs, everyone.size)
+            mesh = Mesh({AXIS: everyone.size // width, WIDTH: width}, mesh.ranks)
+            team = mesh.group(WIDTH)
+        if sharded:
+            firsts = [min(ranks) for ranks in mesh.partition(WIDTH) if ranks[0] in everyone.ranks]
+        else:
+            firsts, team = list(everyone.ranks), Group.alone()
+        leaders = tuple(everyone.ranks.index(firsts[owner]) for owner in balance(costs, len(firsts)))
+        return Schedule(everyone, team, leaders)
+
+
+def balance(costs: Sequence[int], teams: int) -> list[int]:
+    """A team for each tile: the dearest tile first, to the team that has least so far."""
+    loads, owners = [0] * teams, [0] * len(costs)
+    for tile in sorted(range(len(costs)), key=lambda tile: -costs[tile]):
+        owners[tile] = loads.index(min(loads))
+        loads[owners[tile]] += costs[tile]
+    return owners
+
+
+def best_width(costs: Sequence[int], ranks: int) -> int:
+    """The team size with which the busiest team finishes first."""
+
+    def time(width: int) -> float:
+        loads = [0] * (ranks // width)
+        for cost, owner in zip(costs, balance(costs, len(loads))):
+            loads[owner] += cost
+        return max(loads) / width * (1 + _WIDTH_PENALTY * math.log2(width))
+
+    return min((width for width in range(1, ranks + 1) if ranks % width == 0), key=time)

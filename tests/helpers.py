@@ -1,0 +1,92 @@
+"""Comparing a rewritten model with the untouched one."""
+
+import copy
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+import surgery
+
+
+def rank():
+    return dist.get_rank()
+
+
+def main_tensor(out):
+    while not isinstance(out, torch.Tensor):
+        out = out.parameters if hasattr(out, "logvar") else out[0]
+    return out
+
+
+def assert_same(actual, expected, tolerance=1e-4, floor=1e-30):
+    """Equal to within a share of the expected tensor's largest magnitude."""
+    assert type(actual) is torch.Tensor, type(actual)
+    scale = max(expected.abs().max().item(), floor) if expected.numel() else 0
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale, equal_nan=True)
+
+
+def outputs_and_gradients(model, inputs, method="forward", **kwargs):
+    model.zero_grad()
+    inputs = [x.detach().clone().requires_grad_(x.is_floating_point()) for x in inputs]
+    out = main_tensor((model if method == "forward" else getattr(model, method))(*inputs, **kwargs))
+    weights = torch.randn(out.shape, dtype=out.dtype, generator=torch.Generator().manual_seed(1))
+    (out * weights).sum().backward()
+    grads = {name: p.grad for name, p in model.named_parameters()} | dict(enumerate(x.grad for x in inputs))
+    return out.detach(), {name: grad for name, grad in grads.items() if grad is not None}
+
+
+def assert_same_run(actual, expected, tolerance=1e-4):
+    (out, grads), (expected_out, expected_grads) = actual, expected
+    assert_same(out, expected_out, tolerance)
+    assert grads.keys() == expected_grads.keys()
+    floor = 1e-2 * max(grad.abs().max().item() for grad in expected_grads.values())
+    for name, grad in expected_grads.items():
+        assert_same(grads[name], grad, 20 * tolerance, floor)
+
+
+def check_passes(model, passes, *inputs, method="forward", kwargs=None, tolerance=1e-4, **options):
+    """Apply ``passes``, strictly by default, and compare outputs, gradients and buffers with a copy's."""
+    reference, kwargs = copy.deepcopy(model), kwargs or {}
+    surgery.apply_passes(model, passes, **{"strict": True, **options})
+    runs = []
+    for module in model, reference:
+        torch.manual_seed(1)
+        runs.append(outputs_and_gradients(module, inputs, method, **kwargs))
+    assert_same_run(*runs, tolerance)
+    for buffer, expected in zip(model.buffers(), reference.buffers()):
+        assert_same(buffer, expected, tolerance)
+    return reference
+
+
+class Flops(TorchDispatchMode):
+    """Counts the convolution and matmul arithmetic that this rank really does."""
+
+    total = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if types:
+            return NotImplemented
+        out = func(*args, **(kwargs or {}))
+        if func.overloadpacket in flop_registry:
+            self.total += flop_registry[func.overloadpacket](*args, **(kwargs or {}), out_val=out)
+        return out
+
+
+def counted(function, *args, **kwargs):
+    with torch.no_grad(), Flops() as flops:
+        out = function(*args, **kwargs)
+    return main_tensor(out), flops.total
+
+
+class Net(torch.nn.Module):
+    """A convolution, then ``function(x, *modules)``."""
+
+    def __init__(self, function, *modules, channels=4):
+        super().__init__()
+        self.conv = torch.nn.Conv3d(channels, channels, 3, padding=1)
+        self.function, self.more = function, torch.nn.ModuleList(modules)
+
+    def forward(self, x):
+        return self.function(self.conv(x), *self.more)

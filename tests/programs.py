@@ -1,0 +1,225 @@
+"""Seeded random programs, run side by side on plain and on sharded tensors.
+
+A step takes a random source and a shape, and returns a description and a function. All choices are
+made before the function runs, so both sides do the same thing.
+"""
+
+import math
+import random
+
+import torch
+import torch.nn.functional as F
+
+from surgery.comm.group import Group
+from surgery.sharding.layout import Layout
+from surgery.sharding.ledger import Ledger
+from surgery.sharding.tensor import shard, whole
+
+
+def random_layout(rng, shape, dim=None, periods=True):
+    """Uneven, with empty pieces now and then."""
+    group, dim = Group.world(), rng.randrange(len(shape)) if dim is None else dim
+    outer = rng.choice([1, 1, *divisors(shape[dim])]) if periods else 1
+    period = shape[dim] // outer
+    return Layout(group, dim, (0, *sorted(rng.randint(0, period) for _ in range(group.size - 1)), period), outer)
+
+
+def divisors(n):
+    return [d for d in range(1, n + 1) if n % d == 0]
+
+
+def random_shape_of(rng, numel):
+    shape = []
+    for _ in range(rng.randint(0, 3)):
+        shape.append(rng.choice(divisors(numel // math.prod(shape))))
+    shape.append(numel // math.prod(shape))
+    rng.shuffle(shape)
+    return shape
+
+
+def random_slice(rng, size):
+    start = rng.randrange(size)
+    return slice(rng.choice([start, start - size]), rng.randint(start + 1, size + 1), rng.choice([1, 1, 1, 2, 3]))
+
+
+def random_index(rng, shape):
+    choices = [[slice(None), slice(None), random_slice(rng, n), rng.randrange(-n, n)] for n in shape]
+    return tuple(map(rng.choice, choices))
+
+
+def view_step(rng, shape):
+    """Source text for an expression in ``x``."""
+    n = len(shape)
+    dim, other = rng.randrange(n), rng.randrange(n)
+    size = shape[dim]
+    return rng.choice(
+        [
+            f"x.reshape({random_shape_of(rng, math.prod(shape))})",
+            f"x.flatten({min(dim, other)}, {max(dim, other)})",
+            f"x.unflatten({dim}, ({rng.choice(divisors(size))}, -1))",
+            f"x.permute({rng.sample(range(n), n)})",
+            f"x.transpose({dim}, {other - n})",
+            f"x[{random_index(rng, shape)}]",
+            f"x[{random_index(rng, shape)}]",
+            f"x.unsqueeze({rng.randint(0, n)})",
+            f"x.squeeze({dim})",
+            f"x.split({rng.randint(1, size)}, {dim})[{rng.choice([0, -1])}]",
+            f"x.unbind({dim})[{rng.randrange(size)}]",
+            f"x.expand({[2 if s == 1 else s for s in shape]})",
+            f"x.unfold({dim}, {rng.randint(1, size)}, {rng.randint(1, 3)}).sum(-1)",
+            f"x.diagonal(0, {dim}, {other})",
+            "x.contiguous()",
+            "x.clone()",
+        ]
+    )
+
+
+def write_step(rng, shape):
+    """``y`` is another tensor of the same shape, sharded differently or not at all."""
+    index = random_index(rng, shape)
+    return rng.choice(
+        [
+            "x.add_(y)",
+            "x.mul_(0.5)",
+            "x.copy_(y)",
+            "x.masked_fill_(y > 0, 2.0)",
+            "x.clamp_(min=-0.55)",
+            f"x.__setitem__({index}, y[{index}])",
+            f"x.__setitem__({index}, 3.0)",
+            f"x[{index}].sub_(1)",
+            "x.__setitem__(y > 0.5, 0.25)",
+            f"x.cumsum_({rng.randrange(len(shape))})",
+        ]
+    )
+
+
+def compute_step(rng, shape):
+    n = len(shape)
+    dim, keep = rng.randrange(-n, n), rng.random() < 0.5
+    dims = rng.sample(range(n), rng.randint(1, n))
+    tail = tuple(shape[rng.randrange(n) :])
+    corner = tuple(rng.choice([slice(None), slice(0, 1)]) for _ in shape)
+    return rng.choice(
+        [
+            "x * y",
+            f"x + y[{corner}]",
+            f"x[{corner}] * y",
+            "torch.where(y > 0, x, y.sin())",
+            "F.silu(x) + F.leaky_relu(y) + F.gelu(x)",
+            f"x.sum({dims}, {keep})",
+            f"x.mean({dims}, {keep})",
+            f"(x + y).amax({dims}, {keep})",
+            f"(x + y).max({dim}, {keep})[0]",
+            f"x.logsumexp({dims}, {keep})",
+            f"x.var({dims}, correction=0, keepdim={keep})",
+            f"torch.linalg.vector_norm(x + y, {rng.choice([1, 2, 3])}, {dims}, {keep})",
+            f"(x + y > 0).any({dim}, {keep}).double()",
+            f"x.softmax({dim})",
+            f"x.cumsum({dim})",
+            f"x.flip({dims})",
+            f"x.roll({rng.randint(-4, 4)}, {dim})",
+            f"x.repeat({[rng.randint(1, 2) for _ in shape]})",
+            f"x.repeat_interleave(2, {dim})",
+            f"x.index_select({dim}, torch.tensor([0, 0]))",
+            f"x[{'slice(None), ' * (dim % n)}torch.tensor([[0, -1]])]",
+            f"torch.cat([x, y, x], {dim})",
+            f"torch.stack([y, x], {dim})",
+            "x @ y.transpose(-1, -2)",
+            "x.transpose(-1, -2) @ y",
+            f"F.layer_norm(x, {tail}, y[{(0,) * (n - len(tail))}], eps=0.1)",
+            f"F.rms_norm(x, {tail}, y[{(0,) * (n - len(tail))}], eps=0.1)",
+            f"F.linear(x, y.reshape(-1, {shape[-1]})[:3])",
+            f"F.pad(x, {[rng.randint(-1, 2) for _ in range(2 * rng.randint(1, n))]}, value=0.5)",
+            f"F.scaled_dot_product_attention(x, y, x + y, is_causal={keep})",
+            "F.scaled_dot_product_attention(x, y, y, x @ y.transpose(-1, -2))",
+            "x + torch.randn_like(x)",
+            "F.dropout(x, 0.3)",
+        ]
+    )
+
+
+class Comparison:
+    """Inputs and values on both sides. ``check`` compares all values, then all gradients."""
+
+    def __init__(self, seed, strict=False, grad=True):
+        self.rng, self.seed, self.grad = random.Random(seed), seed, grad
+        self.ledger = Ledger(strict=strict)
+        self.leaves, self.values, self.log = [], [], []
+        torch.manual_seed(seed)
+
+    def tensor(self, shape, layout=None):
+        """A pair of equal tensors, the second one sharded by ``layout`` if there is one."""
+        data = torch.randn(shape, dtype=torch.float64)
+        plain, other = (data.clone().requires_grad_(self.grad) for _ in range(2))
+        self.leaves.append((plain, other))
+        self.log.append(f"new {tuple(shape)} {layout}")
+        return plain.clone(), other.clone() if layout is None else shard(other, layout, self.ledger)
+
+    def run(self, source, **pairs):
+        """Evaluate ``source`` on both sides. Returns False if plain torch refuses it."""
+        self.log.append(source)
+        results = []
+        for side in 0, 1:
+            names = {"torch": torch, "F": F} | {name: pair[side] for name, pair in pairs.items()}
+            torch.manual_seed(self.seed + len(self.log))
+            try:
+                results.append(eval(source, names))
+            except (RuntimeError, IndexError, ValueError):
+                if side:
+                    raise
+                self.log.pop()
+                return False
+        if results[0] is not None and 0 < results[0].numel() < 3000:
+            self.values.append(tuple(results))
+        return True
+
+    def check(self):
+        wholes = [(plain, whole(other)) for plain, other in self.values]
+        for index, (plain, other) in enumerate(wholes):
+            assert type(other) is torch.Tensor
+            torch.testing.assert_close(other, plain, equal_nan=True, msg=lambda m, i=index: f"value {i}: {m}")
+        if not (wholes := [pair for pair in wholes if pair[0].requires_grad]):
+            return
+        weights = [torch.randn(plain.shape, dtype=plain.dtype) for plain, _ in wholes]
+        for side in 0, 1:
+            try:
+                sum((pair[side] * weight).sum() for pair, weight in zip(wholes, weights)).backward()
+            except RuntimeError:
+                if side:
+                    raise
+                return  # the program overwrote something that its backward needs
+        for plain, other in self.leaves:
+            if plain.grad is not None and plain.grad.isfinite().all():
+                assert type(other.grad) is torch.Tensor
+                torch.testing.assert_close(other.grad, plain.grad, rtol=1e-6, atol=1e-6)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, error, traceback):
+        try:
+            if error is None:
+                self.check()
+        except Exception as failure:
+            error = failure
+        if isinstance(error, Exception):
+            raise AssertionError("\n".join([f"seed {self.seed}:", *self.log])) from error
+
+
+def run_program(seed, steps, grad=True):
+    with Comparison(seed, grad=grad) as both:
+        rng = both.rng
+        shape = [rng.choice([1, 2, 3, 4, 6, 8]) for _ in range(rng.randint(1, 4))]
+        both.values.append(both.tensor(shape, random_layout(rng, shape)))
+        for _ in range(8):
+            index = rng.choice([-1, rng.randrange(len(both.values))])
+            x, step = both.values[index], rng.choice(steps)
+            shape = x[0].shape
+            if not shape or (step is write_step and 0 in x[0].stride()):
+                continue
+            source = step(rng, shape)
+            if grad and source.startswith(("x.split", "x.unbind")):
+                source += ".clone()"  # autograd forbids writes to the base of several views
+            y = both.tensor(shape, rng.choice([None, random_layout(rng, shape)])) if "y" in source else x
+            both.log.append(f"x = value {index % len(both.values)}, {tuple(shape)}, {getattr(x[1], 'cut', None)}")
+            both.run(source, x=x, y=y)
