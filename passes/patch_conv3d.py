@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from torch import nn
 
-from surgery.layers.conv import AXIS, Sharding, obstacle, patched_class, spatial_dim
+from surgery.layers.conv import AXIS, Sharding, obstacle, patched_class, run_sharded, spatial_dim
 from surgery.registry import Pass, register_pass
 from surgery.rewrite.matching import select
 from surgery.rewrite.paths import join
@@ -48,13 +49,18 @@ class PatchConv3dPass(Pass):
             else:
                 plan.retype(path, patched_class(type(conv)), sharding=sharding)
                 patched.add(conv)
+                if "forward" in vars(conv):  # an offload hook, say, which goes past the new class
+                    plan.wrap(join(path, "forward"), partial(run_sharded, conv), "shards its input")
         if not patched:
             plan.note("it looks for nn.Conv3d, nn.Conv2d and their transposed forms")
             return
 
         ancestors = select(plan.model, lambda _, m: m not in patched and not patched.isdisjoint(m.modules()))
         methods = [
-            join(path, name) for path, module in ancestors.items() for name in _ENTRY_POINTS if _has(module, name)
+            join(path, name)
+            for path, module in ancestors.items()
+            for name in _ENTRY_POINTS
+            if _has(module, name)
         ]
         for path in dict.fromkeys([*methods, *self.methods]):
             plan.wrap(path, Boundary(AXIS, group, path), "returns plain tensors to outside callers")

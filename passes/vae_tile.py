@@ -56,7 +56,9 @@ class VaeTilePass(Pass):
             supplied = self._supplied_tiles()
             plan.note(f"{supplied}; tiling approximates the untiled result")
         elif self.overlap is not None:
-            raise ValueError("overlap is for tiles that vae_tile cuts, but the model has its own: give tile_size too")
+            raise ValueError(
+                "overlap is for tiles that vae_tile cuts, but the model has its own: give tile_size too"
+            )
         else:
             _switch_tiling_on(plan, owner)
             plan.note("the result is that of the model's own tiling, which approximates the untiled result")

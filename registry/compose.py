@@ -44,7 +44,7 @@ def _expand(item: Any, within: tuple[str, ...]) -> list[Pass]:
     if isinstance(item, Pass):
         check_types(name_of(item), type(item), _options_of(item))
         return [item]
-    name, options = item if _is_pair(item) else (item, {})
+    name, options = item if _is_pair(item) else (item, dict[str, Any]())
     if not isinstance(name, str):
         raise TypeError(f"a pass is a name, a (name, options) pair or a Pass instance, not {item!r}")
     if name in within:

@@ -70,7 +70,9 @@ def _load(point: EntryPoint) -> None:
     try:
         loaded = point.load()
     except Exception as error:
-        raise ImportError(f"the pass {point.name!r} could not be loaded from {point.value}: {error}") from error
+        raise ImportError(
+            f"the pass {point.name!r} could not be loaded from {point.value}: {error}"
+        ) from error
     if point.name not in _registered:  # importing it may have registered it
         register_pass(point.name, loaded)
 

@@ -60,7 +60,7 @@ def _infer(func: Callable[..., Any], args: Hashable, kwargs: Hashable) -> Any:
             return None
 
 
-def _freeze(value: Any) -> Hashable:
+def _freeze(value: Any) -> Any:
     if isinstance(value, Tensor):
         return Geometry.of(value)
     if isinstance(value, (list, tuple)):

@@ -19,6 +19,9 @@ T = TypeVar("T", bound=Tensor)
 without_torch_function: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 without_dispatch_modes: Callable[[], Any] = _disable_current_modes
 
+#: Identifies the backward pass that this thread is running, or gives -1.
+backward_id: Callable[[], int] = torch._C._current_graph_task_id
+
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 #: The attributes in which a module keeps its hooks.

@@ -71,7 +71,12 @@ def report(model: Any) -> Report:
 
 
 def parallel_vae_tile(
-    vae: T, decode: str = "decode", decoder: str = "decoder.forward", *, mesh: MeshLike | None = None, **options: Any
+    vae: T,
+    decode: str = "decode",
+    decoder: str = "decoder.forward",
+    *,
+    mesh: MeshLike | None = None,
+    **options: Any,
 ) -> T:
     """Spread the calls that the method ``decode`` makes to the method ``decoder`` over the ranks.
 

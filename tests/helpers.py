@@ -66,7 +66,7 @@ class Flops(TorchDispatchMode):
     total = 0
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if types:
+        if set(types) - {torch.Tensor, torch.nn.Parameter}:
             return NotImplemented
         out = func(*args, **(kwargs or {}))
         if func.overloadpacket in flop_registry:

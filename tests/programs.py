@@ -21,7 +21,9 @@ def random_layout(rng, shape, dim=None, periods=True):
     group, dim = Group.world(), rng.randrange(len(shape)) if dim is None else dim
     outer = rng.choice([1, 1, *divisors(shape[dim])]) if periods else 1
     period = shape[dim] // outer
-    return Layout(group, dim, (0, *sorted(rng.randint(0, period) for _ in range(group.size - 1)), period), outer)
+    return Layout(
+        group, dim, (0, *sorted(rng.randint(0, period) for _ in range(group.size - 1)), period), outer
+    )
 
 
 def divisors(n):
@@ -39,7 +41,9 @@ def random_shape_of(rng, numel):
 
 def random_slice(rng, size):
     start = rng.randrange(size)
-    return slice(rng.choice([start, start - size]), rng.randint(start + 1, size + 1), rng.choice([1, 1, 1, 2, 3]))
+    return slice(
+        rng.choice([start, start - size]), rng.randint(start + 1, size + 1), rng.choice([1, 1, 1, 2, 3])
+    )
 
 
 def random_index(rng, shape):
@@ -156,7 +160,7 @@ class Comparison:
         return plain.clone(), other.clone() if layout is None else shard(other, layout, self.ledger)
 
     def run(self, source, **pairs):
-        """Evaluate ``source`` on both sides. Returns False if plain torch refuses it."""
+        """Evaluate ``source`` on both sides, unless plain torch refuses it."""
         self.log.append(source)
         results = []
         for side in 0, 1:
@@ -168,10 +172,11 @@ class Comparison:
                 if side:
                     raise
                 self.log.pop()
-                return False
-        if results[0] is not None and 0 < results[0].numel() < 3000:
+                return
+            if results[0] is not None and not 0 < results[0].numel() < 20_000:
+                return
+        if results[0] is not None:
             self.values.append(tuple(results))
-        return True
 
     def check(self):
         wholes = [(plain, whole(other)) for plain, other in self.values]
@@ -215,11 +220,14 @@ def run_program(seed, steps, grad=True):
             index = rng.choice([-1, rng.randrange(len(both.values))])
             x, step = both.values[index], rng.choice(steps)
             shape = x[0].shape
-            if not shape or (step is write_step and 0 in x[0].stride()):
+            expanded = any(line.startswith("x.expand") for line in both.log)
+            if not shape or (step is write_step and expanded):
                 continue
             source = step(rng, shape)
             if grad and source.startswith(("x.split", "x.unbind")):
                 source += ".clone()"  # autograd forbids writes to the base of several views
             y = both.tensor(shape, rng.choice([None, random_layout(rng, shape)])) if "y" in source else x
-            both.log.append(f"x = value {index % len(both.values)}, {tuple(shape)}, {getattr(x[1], 'cut', None)}")
+            both.log.append(
+                f"x = value {index % len(both.values)}, {tuple(shape)}, {getattr(x[1], 'cut', None)}"
+            )
             both.run(source, x=x, y=y)

@@ -5,10 +5,10 @@ import random
 
 import pytest
 import torch
-from torch import nn
-
 from helpers import assert_same_run, outputs_and_gradients
 from programs import Comparison, compute_step, random_layout, run_program, view_step, write_step
+from torch import nn
+
 from surgery import PatchConv3d
 
 
@@ -28,13 +28,14 @@ def test_patch_conv3d_geometry(world_size, trials):
         groups = rng.choice([1, 1, 2, 4])
         padding = rng.choice([triple(0, 1, 1, 2, 4), triple(0, 1), "same", "valid"])
         torch.manual_seed(seed)
-        conv = nn.Conv3d(
-            4, 4, triple(1, 2, 3, 3, 4, 7), 1 if padding == "same" else triple(1, 1, 2, 3, 4), padding,
-            triple(1, 1, 2), groups, rng.random() < 0.5, rng.choice(["zeros", "reflect", "replicate", "circular"]),
-            dtype=torch.float64,
-        )  # fmt: skip
+        kernel, stride = triple(1, 2, 3, 3, 4, 7), 1 if padding == "same" else triple(1, 1, 2, 3, 4)
+        dilation, bias = triple(1, 1, 2), rng.random() < 0.5
+        mode = rng.choice(["zeros", "reflect", "replicate", "circular"])
+        conv = nn.Conv3d(4, 4, kernel, stride, padding, dilation, groups, bias, mode, dtype=torch.float64)
         x = torch.randn(*rng.choice([(), (1,), (2,)]), 4, *triple(3, 5, 9, 9, 14, 19), dtype=torch.float64)
-        patched = PatchConv3d.from_conv(copy.deepcopy(conv), dim=rng.choice(["width", "width", "height", "depth"]))
+        patched = PatchConv3d.from_conv(
+            copy.deepcopy(conv), dim=rng.choice(["width", "width", "height", "depth"])
+        )
         patched.sharding.ledger.strict = True
         try:
             expected = outputs_and_gradients(conv, [x])
@@ -76,14 +77,16 @@ def spatial_step(rng, n):
         return tuple(rng.choice(options) for _ in range(n))
 
     linear = ["linear", "bilinear", "trilinear"][n - 1]
-    target = rng.choice([f"size={each(1, 2, 5, 8, 13, 20)}", f"scale_factor={each(0.5, 1.0, 1.3, 2.0, 2.0, 3.0)}"])
+    target = rng.choice(
+        [f"size={each(1, 2, 5, 8, 13, 20)}", f"scale_factor={each(0.5, 1.0, 1.3, 2.0, 2.0, 3.0)}"]
+    )
     window = f"{each(1, 2, 3, 4)}, {each(1, 2, 3)}, {each(0, 0, 1, 2)}"
     flag, other = rng.random() < 0.5, rng.random() < 0.5
     pads = [rng.randint(0, 3) for _ in range(2 * n)]
     return rng.choice(
         [
             f"F.conv{n}d(x, w, b, {each(1, 2, 3)}, {each(0, 1, 3)}, {each(1, 2)})",
-            f"F.conv_transpose{n}d(x, w, b, {each(1, 2, 4)}, {each(0, 1, 2)}, {each(0, 0, 1)}, 1, {each(1, 2)})",
+            f"F.conv_transpose{n}d(x, w, b, {each(1, 2, 4)}, {each(0, 1, 2)}, dilation={each(1, 2)})",
             f"F.conv_transpose{n}d(x, w, b, stride={each(2, 3)}, output_padding={each(0, 1)})",
             f"F.pad(x, {pads}, {rng.choice(['constant', 'reflect', 'replicate', 'circular'])!r})",
             f"F.interpolate(x, {target}, mode={rng.choice(['nearest', 'nearest-exact', 'area'])!r})",

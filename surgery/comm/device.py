@@ -16,6 +16,19 @@ def accelerator_type() -> str:
     return "cpu"
 
 
+def device_count() -> int:
+    """The accelerators on this machine."""
+    name = accelerator_type()
+    return 0 if name == "cpu" else int(torch.get_device_module(name).device_count())
+
+
+def use_full_precision() -> None:
+    """Keep float32 convolutions from rounding to TF32 or HF32, which would hide a small difference."""
+    torch.backends.cudnn.allow_tf32 = False
+    if npu := getattr(torch, "npu", None):
+        npu.conv.allow_hf32 = False
+
+
 def select_device(device: torch.device | str | None, local_rank: int) -> torch.device:
     """Make this rank's device the current one. Ranks share devices if there are too few."""
     chosen = torch.device(accelerator_type() if device is None else device)

@@ -39,7 +39,9 @@ class Mesh:
         else:
             raise TypeError(f"mesh must be a dict such as {{'width': 2}} or a DeviceMesh, not {spec!r}")
         if needed and not any(axis in mesh.sizes for axis in needed):
-            raise ValueError(f"the passes need a mesh axis named {' or '.join(map(repr, needed))}: got {mesh}")
+            raise ValueError(
+                f"the passes need a mesh axis named {' or '.join(map(repr, needed))}: got {mesh}"
+            )
         return mesh
 
     @property

@@ -1,8 +1,10 @@
 """Convolutions that shard their input."""
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
+from inspect import getattr_static
 from typing import Any
 
 from torch import Tensor, nn
@@ -63,20 +65,9 @@ class PatchConv(nn.Module):
     kernel_size: tuple[int, ...]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if active_group(AXIS) is not None:
-            return self._forward_sharded(*args, **kwargs)
-        boundary = Boundary(AXIS, self.sharding.group or Group.world(), type(self).__name__)
-        return boundary(self._forward_sharded, *args, **kwargs)
-
-    def _forward_sharded(self, *args: Any, **kwargs: Any) -> Any:
-        def cut(value: Any) -> Any:
-            return self.sharding.apply(value, len(self.kernel_size)) if isinstance(value, Tensor) else value
-
-        if args:
-            args = (cut(args[0]), *args[1:])
-        elif name := next((name for name, value in kwargs.items() if isinstance(value, Tensor)), None):
-            kwargs[name] = cut(kwargs[name])
-        return super().forward(*args, **kwargs)
+        if not isinstance(self, PatchConv):  # another library's wrapper kept this method past `undo`
+            return type(self).forward(self, *args, **kwargs)
+        return run_sharded(self, super().forward, *args, **kwargs)
 
     def extra_repr(self) -> str:
         name = next(name for name, dim in _DIMS.items() if dim == self.sharding.dim)
@@ -106,11 +97,28 @@ class PatchConv3d(PatchConv, nn.Conv3d):
             raise TypeError(f"from_conv takes an nn.Conv3d, not a {type(conv).__name__}")
         if reason := obstacle(conv):
             raise ValueError(f"this convolution can't be sharded: {reason}")
+        if "forward" in vars(conv):
+            raise ValueError(
+                "this convolution's forward is wrapped: use apply_passes(conv, ['patch_conv3d'])"
+            )
         twin: PatchConv3d = object.__new__(patched_class(type(conv)))
         tables = {*HOOK_ATTRIBUTES, *MEMBER_ATTRIBUTES}
         vars(twin).update({k: copy.copy(v) if k in tables else v for k, v in vars(conv).items()})
         twin.sharding = Sharding(spatial_dim(dim), None if group is None else Group.of(group))
         return twin
+
+
+def run_sharded(conv: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call ``forward`` with its first tensor argument cut as ``conv`` wants it."""
+    sharding, spatial_dims = conv.sharding, len(conv.kernel_size)
+    if active_group(AXIS) is None:
+        boundary = Boundary(AXIS, sharding.group or Group.world(), type(conv).__name__)
+        return boundary(partial(run_sharded, conv, forward), *args, **kwargs)
+    if args and isinstance(args[0], Tensor):
+        args = (sharding.apply(args[0], spatial_dims), *args[1:])
+    elif name := next((name for name, value in kwargs.items() if isinstance(value, Tensor)), None):
+        kwargs[name] = sharding.apply(kwargs[name], spatial_dims)
+    return forward(*args, **kwargs)
 
 
 def obstacle(conv: nn.Module) -> str | None:
@@ -123,7 +131,7 @@ def obstacle(conv: nn.Module) -> str | None:
 
 
 @cache
-def patched_class(original: type[nn.Module]) -> Any:
+def patched_class(original: type) -> Any:
     """The sharded form of a convolution class. It remains a subclass, so ``isinstance`` still holds."""
     if original is nn.Conv3d:
         return PatchConv3d
@@ -131,11 +139,15 @@ def patched_class(original: type[nn.Module]) -> Any:
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank, (original,), self.__getstate__()
 
-    members = {"__init__": original.__init__, "__reduce_ex__": __reduce_ex__, "__module__": __name__}
+    members = {
+        "__init__": getattr_static(original, "__init__"),
+        "__reduce_ex__": __reduce_ex__,
+        "__module__": __name__,
+    }
     base = PatchConv3d if issubclass(original, nn.Conv3d) else PatchConv
     return type(f"Patch{original.__name__}", (base, original), members)
 
 
-def _blank(original: type[nn.Module]) -> Any:
+def _blank(original: type) -> Any:
     """Lets pickle rebuild a class that has no importable name."""
     return object.__new__(patched_class(original))

@@ -14,7 +14,7 @@ Wrapper = Callable[..., Any]
 
 
 class Edit(Protocol):
-    """``revert`` must also cope with an ``apply`` that raised."""
+    """An ``apply`` that raises must leave everything as it was."""
 
     def apply(self) -> None: ...
 
@@ -69,22 +69,21 @@ class Retype:
     """Change a module's class in place, so that everything that refers to the module stays valid."""
 
     module: nn.Module
-    new_class: type[nn.Module]
+    #: The class that the module is not now. A generated one that was kept here could not be pickled.
+    other_class: type[nn.Module]
     attributes: dict[str, Any]
-    _old_class: Any = None
 
     def apply(self) -> None:
-        if taken := [name for name in self.attributes if hasattr(self.module, name)]:
-            raise ValueError(f"{type(self.module).__name__} already has an attribute {taken[0]!r}")
-        self._old_class, self.module.__class__ = type(self.module), self.new_class
+        self._trade_classes()
         vars(self.module).update(self.attributes)
 
     def revert(self) -> None:
-        if self._old_class is None:
-            return
-        self.module.__class__ = self._old_class
         for name in self.attributes:
             vars(self.module).pop(name, None)
+        self._trade_classes()
+
+    def _trade_classes(self) -> None:
+        self.module.__class__, self.other_class = self.other_class, type(self.module)
 
 
 class Wrap:
@@ -137,10 +136,16 @@ class Configure:
         before = [(module, dict(vars(module))) for module in self.module.modules()]
         try:
             function()
-        finally:
-            for module, old in before:
-                self._added += [(module, name) for name in vars(module) if name not in old]
-                self._changed += [(module, k, v) for k, v in old.items() if vars(module).get(k, self) is not v]
+        except BaseException:
+            self._note_changes(before)
+            self.revert()
+            raise
+        self._note_changes(before)
+
+    def _note_changes(self, before: list[tuple[nn.Module, dict[str, Any]]]) -> None:
+        for module, old in before:
+            self._added += [(module, name) for name in vars(module) if name not in old]
+            self._changed += [(module, k, v) for k, v in old.items() if vars(module).get(k, self) is not v]
 
     def revert(self) -> None:
         for module, name in self._added:

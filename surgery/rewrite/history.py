@@ -53,8 +53,8 @@ def commit(plan: Plan, applied: Any) -> Step:
     try:
         try:
             for edit in plan.edits:
-                step.edits.append(edit)
                 edit.apply()
+                step.edits.append(edit)
         finally:
             history.steps.append(step)
             _attach(plan.model, history)
@@ -95,7 +95,9 @@ def _parts(root: Any) -> Iterator[tuple[str, nn.Module]]:
     if isinstance(root, nn.Module):
         yield "", root
     else:
-        members = enumerate(root) if isinstance(root, (list, tuple)) else getattr(root, "__dict__", {}).items()
+        members = (
+            enumerate(root) if isinstance(root, (list, tuple)) else getattr(root, "__dict__", {}).items()
+        )
         for name, value in root.items() if isinstance(root, dict) else members:
             if isinstance(value, nn.Module):
                 yield str(name), value

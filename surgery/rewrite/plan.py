@@ -62,7 +62,11 @@ class Plan:
     def retype(self, path: str, new_class: type[nn.Module], **attributes: Any) -> None:
         """Turn the module at ``path`` into a ``new_class`` in place, with some new plain attributes."""
         module = self._module_at(path)
-        self._add(Retype(module, new_class, attributes), path, f"{type(module).__name__} -> {new_class.__name__}")
+        if taken := [name for name in attributes if hasattr(module, name)]:
+            raise ValueError(f"{path!r} ({type(module).__name__}) already has an attribute {taken[0]!r}")
+        self._add(
+            Retype(module, new_class, attributes), path, f"{type(module).__name__} -> {new_class.__name__}"
+        )
 
     def wrap(self, path: str, wrapper: Wrapper, description: str = "wrapped") -> None:
         """Have calls of the method at ``path`` go to ``wrapper(method, *args, **kwargs)``."""

@@ -109,7 +109,9 @@ def _as_float32_meta(tensor: Tensor) -> Tensor:
 
 
 def _apply_function_rule(rule: Rule, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = map_operands(lambda t: t.settled() if isinstance(t, DistributedTensor) else t, args, kwargs)
+    args, kwargs = map_operands(
+        lambda t: t.settled() if isinstance(t, DistributedTensor) else t, args, kwargs
+    )
     if (sharded := _first(ShardedTensor, args, kwargs)) is None:
         return func(*args, **kwargs)
     out = infer(func, *map_operands(_as_float32_meta, args, kwargs))
@@ -141,7 +143,9 @@ def _operator_rule(op: OpOverload) -> Rule | None:
     return OPERATORS.get(op) or (pointwise if _is_pointwise(op) else None)
 
 
-def _apply_operator_rule(rule: Rule | None, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _apply_operator_rule(
+    rule: Rule | None, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     if rule is None:
         return None
     # A kernel's stride order differs between devices, so `view` accepts whatever `reshape` does.
@@ -172,7 +176,9 @@ def _gather_operator(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, An
 
 def _gather_view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     base, *rest = args
-    if op is aten.as_strided.default and (base.storage_offset() or base.stride() != dense_like(base).stride()):
+    if op is aten.as_strided.default and (
+        base.storage_offset() or base.stride() != dense_like(base).stride()
+    ):
         raise base.ledger.error("as_strided reaches outside this view of a sharded tensor: clone() it first")
     replica = Replica(base, gathered(base, str(op)))
     return replica.view(op(replica.copy, *rest, **kwargs), infer(op, args, kwargs))

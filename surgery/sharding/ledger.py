@@ -17,7 +17,9 @@ class Ledger:
 
     def record(self, operation: str) -> None:
         if self.strict:
-            raise self.error(f"{operation} has no rule for this sharded input, and strict=True forbids a gather")
+            raise self.error(
+                f"{operation} has no rule for this sharded input, and strict=True forbids a gather"
+            )
         self.gathers[self._running_module(), operation] += 1
 
     def error(self, message: str) -> RuntimeError:
@@ -28,7 +30,10 @@ class Ledger:
         paths = {} if self.model is None else {id(m): path for path, m in self.model.named_modules()}
         frame = inspect.currentframe()
         while frame is not None:
-            if frame.f_code.co_varnames[:1] == ("self",) and id(module := frame.f_locals.get("self")) in paths:
+            if (
+                frame.f_code.co_varnames[:1] == ("self",)
+                and id(module := frame.f_locals.get("self")) in paths
+            ):
                 return paths[id(module)] or type(module).__name__
             frame = frame.f_back
         return "the backward pass or outside the model"

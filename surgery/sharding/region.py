@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
-from surgery._torch import was_written
+from surgery._torch import backward_id, was_written
 from surgery._tree import operands, replace
 from surgery.comm.agreement import lockstep
 from surgery.comm.group import Group
 from surgery.sharding.tensor import DistributedTensor, ShardedTensor, whole
 
 _open: ContextVar[Mapping[str, Group]] = ContextVar("open_regions", default=MappingProxyType({}))
+# Not a context variable, because autograd has threads of its own.
+_reopened: dict[str, tuple[int, Group]] = {}
 
 
 @contextmanager
@@ -26,8 +28,19 @@ def region(axis: str, group: Group) -> Iterator[None]:
         _open.reset(token)
 
 
+def reopen_in_backward(axis: str, group: Group | None) -> None:
+    """Let activation checkpointing recompute with ``group``, until this backward pass sets None or ends."""
+    if group is None:
+        _reopened.pop(axis, None)
+    else:
+        _reopened[axis] = backward_id(), group
+
+
 def active_group(axis: str) -> Group | None:
-    return _open.get().get(axis)
+    if axis in (groups := _open.get()):
+        return groups[axis]
+    backward, group = _reopened.get(axis, (None, None))
+    return group if backward == backward_id() else None
 
 
 def unshard(tree: Any) -> Any:
@@ -75,7 +88,9 @@ def call_with_plain_tensors(method: Callable[..., Any], args: tuple[Any, ...], k
 
     Lists and dicts are passed as they are: they may be caches that the method updates.
     """
-    sharded = {id(value): value for value in (*args, *kwargs.values()) if isinstance(value, DistributedTensor)}
+    sharded = {
+        id(value): value for value in (*args, *kwargs.values()) if isinstance(value, DistributedTensor)
+    }
     copies = {key: whole(tensor).clone() for key, tensor in sharded.items()}
     result = method(
         *(copies.get(id(value), value) for value in args),

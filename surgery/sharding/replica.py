@@ -18,10 +18,10 @@ from surgery.sharding.tensor import DistributedTensor, ShardedTensor, piece, who
 
 
 class Replica:
-    """A copy of ``base`` that is kept equal to it."""
+    """A copy of ``base`` that is kept equal to it. One that is ``derived`` from it can't be, and raises."""
 
-    def __init__(self, base: ShardedTensor, copy: Tensor, *, writable: bool = True) -> None:
-        self.base, self.copy, self.writable = base, copy, writable
+    def __init__(self, base: ShardedTensor, copy: Tensor, *, derived: bool = False) -> None:
+        self.base, self.copy, self.derived = base, copy, derived
         self._writes_seen = base.memory.writes
 
     def view(self, value: Any, like: Any = None) -> Any:
@@ -33,14 +33,16 @@ class Replica:
     def refresh(self) -> None:
         if self._writes_seen == self.base.memory.writes:
             return
-        if not self.writable:
+        if self.derived:
             raise self.base.ledger.error("a conjugate view was read after its sharded base was changed")
         self.copy.copy_(self.base if isinstance(self.copy, ShardedTensor) else whole(self.base))
         self._writes_seen = self.base.memory.writes
 
     def write_back(self) -> None:
-        if not self.writable:
-            raise self.base.ledger.error("a conjugate view of a sharded tensor can't be written to")
+        if self.derived or _may_overlap(self.base):
+            raise self.base.ledger.error(
+                "this view of a conjugated, expanded or unfolded sharded tensor can't be written to"
+            )
         self.base.local.copy_(piece(self.copy, self.base.cut))
         self.base.memory.writes += 1
         self._writes_seen = self.base.memory.writes
@@ -78,6 +80,16 @@ class ReplicaView(DistributedTensor):
 
     def settled(self) -> Tensor:
         return self.clone()
+
+
+def _may_overlap(tensor: Tensor) -> bool:
+    """Whether two of its elements may be one in memory."""
+    reach = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
+        if size > 1 and stride < reach:
+            return True
+        reach += stride * (size - 1)
+    return False
 
 
 def _current_value(tensor: Tensor) -> Tensor:

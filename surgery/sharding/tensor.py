@@ -69,7 +69,7 @@ class DistributedTensor(Tensor):
     def __dlpack__(self, **_: Any) -> NoReturn:
         self.data_ptr()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         """Never communicates, so one rank may print alone."""
         return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
@@ -106,7 +106,9 @@ class ShardedTensor(DistributedTensor):
 def wrap(local: Tensor, layout: Layout, like: Tensor, ledger: Ledger) -> ShardedTensor:
     """Join the ranks' pieces into a tensor with the shape and strides of the dense tensor ``like``."""
     if local.shape != layout.local_shape(like.shape) or like.size(layout.dim) != layout.size:
-        raise ledger.error(f"a piece of shape {tuple(local.shape)} does not fit {tuple(like.shape)}, {layout}")
+        raise ledger.error(
+            f"a piece of shape {tuple(local.shape)} does not fit {tuple(like.shape)}, {layout}"
+        )
     if tracks_grad(local):
         joined: ShardedTensor = _Wrap.apply(local, layout, like, ledger)
         return joined

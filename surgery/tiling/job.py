@@ -48,7 +48,9 @@ class Job:
     def script(self, method: Callable[..., Any], variant: str = "") -> Script:
         """The script of ``method``, the same on every rank."""
         devices = sorted({tensor.device.type for tensor in self._start.tensors} - {"meta"})
-        autocast = [torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in devices]
+        autocast = [
+            torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in devices
+        ]
         key = variant, self._start.signature, *autocast
 
         def find_script() -> Script:

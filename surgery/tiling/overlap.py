@@ -55,12 +55,15 @@ class Overlap:
         """``method`` run tile by tile, or None if one tile is enough. It returns ``result_shapes``."""
         x = _main_input(inputs)
         assert x is not None
-        if not result_shapes or any(len(shape) < 3 or shape[-2:] != result_shapes[0][-2:] for shape in result_shapes):
+        if not result_shapes or any(
+            len(shape) < 3 or shape[-2:] != result_shapes[0][-2:] for shape in result_shapes
+        ):
             raise NotParallel("it does not return images or videos of one size, so tiles can't be blended")
         pairs = list(zip(x.shape[-2:], result_shapes[0][-2:]))
         if any(max(pair) % min(pair) for pair in pairs):
             raise NotParallel(f"its output {tuple(result_shapes[0][-2:])} is no whole multiple of its input")
-        grid = _Grid(*map(min, pairs), *(self.spans(min(pair)) for pair in pairs))
+        height, width = map(min, pairs)
+        grid = _Grid(height, width, self.spans(height), self.spans(width))
         if len(grid.rows) == len(grid.columns) == 1:
             return None
         return lambda *args, **kwargs: grid.run(method, args, kwargs, result_shapes)
@@ -78,12 +81,18 @@ class _Grid:
     columns: list[range]
 
     def run(
-        self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], shapes: Sequence[torch.Size]
+        self,
+        method: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        shapes: Sequence[torch.Size],
     ) -> Any:
         totals: list[Tensor] = []
         row_fades = _fades(self.rows, shapes[0][-2] // self.height)
         column_fades = _fades(self.columns, shapes[0][-1] // self.width)
-        for (row, down), (column, across) in itertools.product(zip(self.rows, row_fades), zip(self.columns, column_fades)):
+        for (row, down), (column, across) in itertools.product(
+            zip(self.rows, row_fades), zip(self.columns, column_fades)
+        ):
             crop = partial(self._crop, row, column)
             tile_args, tile_kwargs = replace(Tensor, crop, (args, kwargs))
             result = method(*tile_args, **tile_kwargs)

@@ -67,7 +67,7 @@ class Phantom(Tensor):
     def data_ptr(self) -> NoReturn:
         raise NeedsValues("data_ptr")
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         return f"Phantom(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
 
@@ -86,7 +86,7 @@ def imagine(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], origi
     if not isinstance(out, (Tensor, list, tuple)):
         raise NeedsValues(op)
     if written := written_tensors(op, args, kwargs):
-        if torch.Tag.inplace_view in op.tags and isinstance(written[0], Phantom):
+        if torch.Tag.inplace_view in op.tags and isinstance(written[0], Phantom) and isinstance(out, Tensor):
             set_geometry(written[0], out)
         elif torch.Tag.inplace_view in op.tags or (isinstance(out, Tensor) and out.shape != written[0].shape):
             raise NotParallel(f"{op} reshapes a tensor in place")

@@ -70,7 +70,9 @@ class Call:
 
     def stand_ins(self, index: int) -> list[Tensor]:
         return [
-            Phantom(made.like, made.device, Origin(frozenset([index]))) if isinstance(made, Blank) else made.clone()
+            Phantom(made.like, made.device, Origin(frozenset([index])))
+            if isinstance(made, Blank)
+            else made.clone()
             for made in self.made
         ]
 
@@ -182,7 +184,7 @@ class _Rehearsal:
 
 def _draw(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], before: Snapshot) -> Draw:
     args, kwargs = map_operands(Blank.of, args, kwargs)
-    if (generator := kwargs.pop("generator", None)) is None:
+    if (generator := kwargs.get("generator")) is None:
         return Draw(op, args, kwargs, None)
     if id(generator) not in before.paths:
         raise NotParallel("it draws from a generator that is neither an argument nor an attribute")

@@ -29,7 +29,13 @@ class TileRunner:
     """Wraps the outer method, and decides call by call how to run it. ``per_tile`` wraps the other."""
 
     def __init__(
-        self, model: nn.Module, name: str, ranks: Ranks, supplied: Overlap | None, report: PassReport, strict: bool
+        self,
+        model: nn.Module,
+        name: str,
+        ranks: Ranks,
+        supplied: Overlap | None,
+        report: PassReport,
+        strict: bool,
     ) -> None:
         self.model, self.name, self.ranks = model, name, ranks
         self.supplied, self.report, self.strict = supplied, report, strict
@@ -58,7 +64,9 @@ class TileRunner:
             return method(*args, **kwargs)
         return self._handling(None, handler, method, args, kwargs)
 
-    def _handling(self, handler: Handler | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _handling(
+        self, handler: Handler | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         token = _active.set((self, handler))
         try:
             return function(*args, **kwargs)

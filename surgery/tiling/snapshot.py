@@ -1,7 +1,7 @@
 """The state that a call can see and change: its arguments, and the attributes of the model."""
 
 from collections import deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -42,7 +42,7 @@ def follow(node: Any, path: Path) -> Any:
     return node
 
 
-def describe(leaf: Any) -> Hashable:
+def describe(leaf: Any) -> Any:
     """What must be equal for two values to steer a model alike."""
     if isinstance(leaf, Tensor):
         return leaf.shape, leaf.dtype, leaf.device.type
@@ -63,7 +63,7 @@ class Snapshot:
         self.tensors: list[Tensor] = []
         self._nodes: list[tuple[Any, Entries]] = []
         self._generators: list[tuple[torch.Generator, Tensor]] = []
-        signature: list[Hashable] = []
+        signature: list[Any] = []
         stack: list[tuple[Path, Any]] = [((), root)]
         while stack:
             path, node = stack.pop()
@@ -90,7 +90,9 @@ class Snapshot:
         """Each node whose contents have changed since, with the old and the new contents."""
         for node, old in self._nodes:
             new = contents(node)
-            if len(new) != len(old) or not all(k == key and _same(a, b) for (k, a), (key, b) in zip(old, new)):
+            if len(new) != len(old) or not all(
+                k == key and _same(a, b) for (k, a), (key, b) in zip(old, new)
+            ):
                 yield node, old, new
 
     def restore_contents(self) -> None:

@@ -99,7 +99,9 @@ class Tracer(TorchDispatchMode):
             return origin.owner == self.call.index
         return storage_id(tensor) in self.call.constants
 
-    def _origin_of_result(self, op: OpOverload, args: Any, written: list[Tensor], read: list[Origin]) -> Origin:
+    def _origin_of_result(
+        self, op: OpOverload, args: Any, written: list[Tensor], read: list[Origin]
+    ) -> Origin:
         if op.is_view:
             origin = self.origin_of(args[0]) or Origin()
             if self.call is not None and origin.owner != self.call.index:
@@ -118,7 +120,10 @@ class Tracer(TorchDispatchMode):
 
 
 def _draws(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if torch.Tag.nondeterministic_seeded not in op.tags or named_arguments(op, args, kwargs).get("dropout_p") == 0:
+    if (
+        torch.Tag.nondeterministic_seeded not in op.tags
+        or named_arguments(op, args, kwargs).get("dropout_p") == 0
+    ):
         return False
     if not op.__name__.startswith(_REPEATABLE_DRAWS):
         raise NotParallel(f"{op} draws noise that other ranks can't skip over")

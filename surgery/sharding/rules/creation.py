@@ -32,7 +32,9 @@ def new_strided(call: Call, x: ShardedTensor, size: list[int], stride: list[int]
 
 @rule(aten.rand_like.default, aten.randn_like.default, aten.randint_like.default, aten.randint_like.low_dtype)
 def random_like(call: Call, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
-    return _own_piece(call.func(torch.empty_like(call.out, dtype=x.dtype, device=x.device), *args, **kwargs), x)
+    return _own_piece(
+        call.func(torch.empty_like(call.out, dtype=x.dtype, device=x.device), *args, **kwargs), x
+    )
 
 
 @rule(aten.bernoulli_.float, aten.normal_.default, aten.uniform_.default, aten.exponential_.default)

@@ -54,7 +54,9 @@ def repeat(call: Call, x: ShardedTensor, repeats: list[int]) -> Tensor:
 def flip(call: Call, x: ShardedTensor, dims: list[int]) -> Tensor:
     layout, local = x.cut, x.local
     if layout.dim in [dim % x.ndim for dim in dims]:
-        local = layout.fetch(local, [(layout.period - stop, layout.period - start) for start, stop in layout.intervals])
+        local = layout.fetch(
+            local, [(layout.period - stop, layout.period - start) for start, stop in layout.intervals]
+        )
     return call.wrap(local.flip(dims), layout)
 
 

@@ -18,14 +18,20 @@ from surgery.sharding.tensor import ShardedTensor, piece, shared
 
 @rule(F.group_norm)
 def group_norm(
-    call: Call, input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+    call: Call,
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
 ) -> Tensor | None:
     if not isinstance(input, ShardedTensor) or input.cut.dim == 1:
         return None
     layout, local = input.cut, piece(input, input.cut)
     memory_format = suggest_memory_format(input)
     if layout.dim == 0:
-        local = torch.group_norm(local, num_groups, *shared_weights(layout, weight, bias), eps)
+        weight, bias = shared_weights(layout, weight, bias)
+        local = torch.group_norm(local, num_groups, weight, bias, eps)
         return call.wrap(local, layout, memory_format)
     dtype = F.group_norm(input.local.new_empty((0, *input.shape[1:])), num_groups, weight, bias).dtype
     per_group = input.size(1) // num_groups
@@ -87,7 +93,9 @@ def _channel_norm(
     layout, local = x.cut, piece(x, x.cut)
     if dims is None:
         weight, bias = shared_weights(layout, weight, bias)
-        local = on_piece(lambda t: F.batch_norm(t, running_mean, running_var, weight, bias, eps=eps), local, layout.dim)
+        local = on_piece(
+            lambda t: F.batch_norm(t, running_mean, running_var, weight, bias, eps=eps), local, layout.dim
+        )
         return call.wrap(local, layout)
     var, mean = moments(local, dims, layout)
     count = math.prod(x.size(dim) for dim in dims)
@@ -113,7 +121,8 @@ def layer_norm(
     layout, local = input.cut, piece(input, input.cut)
     dims = range(input.ndim - len(normalized_shape), input.ndim)
     if layout.dim not in dims:
-        return call.wrap(F.layer_norm(local, normalized_shape, *shared_weights(layout, weight, bias), eps), layout)
+        weight, bias = shared_weights(layout, weight, bias)
+        return call.wrap(F.layer_norm(local, normalized_shape, weight, bias, eps), layout)
     dtype = F.layer_norm(input.local.new_empty((0, *normalized_shape)), normalized_shape, weight, bias).dtype
     weight, bias = (None if t is None else broadcast_piece(t, layout, input.ndim) for t in (weight, bias))
     local = _normalize(local, *moments(local, dims, layout), eps, None, None)
@@ -123,17 +132,24 @@ def layer_norm(
 
 @rule(F.rms_norm, torch.rms_norm)
 def rms_norm(
-    call: Call, input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+    call: Call,
+    input: Tensor,
+    normalized_shape: Sequence[int],
+    weight: Tensor | None = None,
+    eps: float | None = None,
 ) -> Tensor | None:
     if not isinstance(input, ShardedTensor) or input.is_complex():
         return None
     layout, local = input.cut, piece(input, input.cut)
     dims = list(range(input.ndim - len(normalized_shape), input.ndim))
     if layout.dim not in dims:
-        return call.wrap(F.rms_norm(local, normalized_shape, *shared_weights(layout, weight), eps), layout)
+        (weight,) = shared_weights(layout, weight)
+        return call.wrap(F.rms_norm(local, normalized_shape, weight, eps), layout)
     dtype = F.rms_norm(input.local.new_empty((0, *normalized_shape)), normalized_shape, weight).dtype
     local = widened(local)
-    mean_square = all_reduce(local.square().sum(dims, keepdim=True), layout.group) / math.prod(normalized_shape)
+    mean_square = all_reduce(local.square().sum(dims, keepdim=True), layout.group) / math.prod(
+        normalized_shape
+    )
     local = local * torch.rsqrt(mean_square + (torch.finfo(local.dtype).eps if eps is None else eps))
     if weight is not None:
         local = local * broadcast_piece(weight, layout, input.ndim)

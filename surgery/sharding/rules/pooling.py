@@ -12,8 +12,12 @@ from surgery.sharding.table import Call, rule
 from surgery.sharding.tensor import ShardedTensor, piece
 
 _SPATIAL_DIMS = {
-    **{F.max_pool1d: 1, F.max_pool2d: 2, F.max_pool3d: 3},
-    **{F.avg_pool1d: 1, F.avg_pool2d: 2, F.avg_pool3d: 3},
+    F.max_pool1d: 1,
+    F.max_pool2d: 2,
+    F.max_pool3d: 3,
+    F.avg_pool1d: 1,
+    F.avg_pool2d: 2,
+    F.avg_pool3d: 3,
 }
 
 
@@ -33,12 +37,20 @@ def max_pool(
 
 @rule(F.avg_pool1d, F.avg_pool2d, F.avg_pool3d)
 def avg_pool(
-    call: Call, input: ShardedTensor, kernel_size: Any, stride: Any = None, padding: Any = 0, *args: Any, **kwargs: Any
+    call: Call,
+    input: ShardedTensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    *args: Any,
+    **kwargs: Any,
 ) -> Tensor | None:
     return _pool(call, input, kernel_size, stride, padding, 1)
 
 
-def _pool(call: Call, x: ShardedTensor, kernel: Any, stride: Any, padding: Any, dilation: Any) -> Tensor | None:
+def _pool(
+    call: Call, x: ShardedTensor, kernel: Any, stride: Any, padding: Any, dilation: Any
+) -> Tensor | None:
     """Run the call as it was made on a range that starts on a stride, and drop the outputs at the cuts.
 
     The true ends are then treated by torch itself, whatever the padding and rounding options.
@@ -54,7 +66,9 @@ def _pool(call: Call, x: ShardedTensor, kernel: Any, stride: Any, padding: Any, 
         return call.wrap(on_piece(pool, piece(x, layout), dim), layout)
     if layout.outer > 1:
         return None
-    size, step, pad, spacing = (per_dim(v, count)[axis] for v in (kernel, stride or kernel, padding, dilation))
+    size, step, pad, spacing = (
+        per_dim(v, count)[axis] for v in (kernel, stride or kernel, padding, dilation)
+    )
     extent = spacing * (size - 1) + 1
 
     def needs(start: int, stop: int) -> Interval:

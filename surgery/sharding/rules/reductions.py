@@ -85,7 +85,9 @@ def along_other_dims(call: Call, *args: Any, **kwargs: Any) -> Any:
 
     def result(local: Tensor, like: Tensor) -> Tensor:
         dim = layout.dim if like.ndim == ndim else layout.dim - sum(dim < layout.dim for dim in dims)
-        return wrap(local.narrow(dim, 0, layout.lengths[layout.group.rank]), layout.at(dim), like, call.ledger)
+        return wrap(
+            local.narrow(dim, 0, layout.lengths[layout.group.rank]), layout.at(dim), like, call.ledger
+        )
 
     args, kwargs = map_operands(operand, args, kwargs)
     out = call.func(*args, **kwargs)

@@ -35,7 +35,9 @@ class _Resize:
 
     def __call__(self, tensor: Tensor) -> Tensor:
         sizes = self.sizes if self.scales is None else None
-        return F.interpolate(tensor, sizes, self.scales, self.mode, self.align_corners, antialias=self.antialias)
+        return F.interpolate(
+            tensor, sizes, self.scales, self.mode, self.align_corners, antialias=self.antialias
+        )
 
     def along(self, axis: int, size: int, scale: float) -> "_Resize":
         """The same call with another target for one spatial axis."""
@@ -62,7 +64,11 @@ def interpolate(
 
 @rule(*_ADAPTIVE)
 def adaptive_avg_pool(call: Call, input: ShardedTensor, output_size: Any) -> Tensor | None:
-    return _resample(call, input, _Resize(call.out.shape[2:])) if input.ndim == _ADAPTIVE[call.func] + 2 else None
+    return (
+        _resample(call, input, _Resize(call.out.shape[2:]))
+        if input.ndim == _ADAPTIVE[call.func] + 2
+        else None
+    )
 
 
 def _resample(call: Call, x: ShardedTensor, resize: _Resize) -> Tensor | None:
@@ -96,9 +102,13 @@ def _resample(call: Call, x: ShardedTensor, resize: _Resize) -> Tensor | None:
         if nearest:
             return across(local.index_select(dim, indices[0]))
         # Autocast may run the kernel in another dtype than the input's.
-        dtype = F.interpolate(local[:0], [1] * len(resize.sizes), None, resize.mode, resize.align_corners).dtype
+        dtype = F.interpolate(
+            local[:0], [1] * len(resize.sizes), None, resize.mode, resize.align_corners
+        ).dtype
         rows = across(widened(local))
-        weights = taps.weights[:, start:stop].to(rows, copy=True).view(len(indices), -1, *[1] * (x.ndim - dim - 1))
+        weights = (
+            taps.weights[:, start:stop].to(rows, copy=True).view(len(indices), -1, *[1] * (x.ndim - dim - 1))
+        )
         terms = (rows.index_select(dim, index) * weight for index, weight in zip(indices, weights))
         return reduce(torch.add, terms).to(dtype)
 
@@ -142,5 +152,7 @@ def _measure_taps(resize: _Resize, axis: int, length: int, dtype: torch.dtype) -
         first = torch.full((size,), length - 1).scatter_reduce(0, outputs, inputs, "amin")
         last = first.scatter_reduce(0, outputs, inputs, "amax")
         indices = torch.minimum(first + torch.arange(int((last - first).max()) + 1)[:, None], last)
-        weights = torch.zeros(indices.shape, dtype=dtype).index_put((inputs - first[outputs], outputs), values)
+        weights = torch.zeros(indices.shape, dtype=dtype).index_put(
+            (inputs - first[outputs], outputs), values
+        )
         return _Taps(indices, weights, first.tolist(), last.tolist(), 0)

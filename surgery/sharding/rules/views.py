@@ -26,7 +26,9 @@ def _view_of(x: ShardedTensor, local: Tensor, layout: Layout, like: Tensor) -> S
 def _held_by(holder: int, x: ShardedTensor, local: Tensor | None, like: Tensor) -> ShardedTensor:
     """A view that lies on one rank, which gives it as ``local``."""
     layout = Layout.on_one_rank(x.cut.group, holder, 0, like.size(0))
-    return _view_of(x, x.local.new_empty(layout.local_shape(like.shape)) if local is None else local, layout, like)
+    return _view_of(
+        x, x.local.new_empty(layout.local_shape(like.shape)) if local is None else local, layout, like
+    )
 
 
 @rule(aten.alias.default, aten.detach.default)
@@ -49,7 +51,7 @@ def reinterpret(call: Call, x: ShardedTensor, *args: Any) -> Tensor | None:
 def lazy_sign(call: Call, x: ShardedTensor) -> Tensor:
     """The flag that these views set is not honoured below dispatch, so they are carried out."""
     values = torch.conj_physical(x) if call.func is aten._conj.default else -x
-    return Replica(x, values, writable=False).view(values)
+    return Replica(x, values, derived=True).view(values)
 
 
 @rule(aten.permute.default, aten.transpose.int, aten.t.default)
@@ -89,12 +91,11 @@ def unfold(call: Call, x: ShardedTensor, dim: int, size: int, step: int) -> Tens
 )
 def view(call: Call, x: ShardedTensor, *_: Any) -> Tensor | None:
     like = call.out
-    cuts = _cuts_for_view(x.cut, x.shape, like.shape)
-    if cuts is None:
-        if len(holders := x.cut.holders) > 1 or not like.ndim or not _viewable(x, like):
-            return None
+    if len(holders := x.cut.holders) == 1 and like.ndim and _viewable(x, like):
         local = x.local.view(like.shape) if holders == [x.cut.group.rank] else None
         return _held_by(holders[0], x, local, like)
+    if (cuts := _cuts_for_view(x.cut, x.shape, like.shape)) is None:
+        return None
 
     source, target = cuts
     local_shape = target.local_shape(like.shape)
@@ -118,13 +119,13 @@ def _cuts_for_view(layout: Layout, old: Sequence[int], new: Sequence[int]) -> tu
     """Layouts before and after a reshape that describe the same pieces, rebalancing only if needed.
 
     In flat order the tensor is ``rows`` rows of ``row`` elements, all cut alike. The new sharded dim
-    is the one in which a row ends.
+    is the one in which a row ends. None if there is no such dim.
     """
     inner = math.prod(old[layout.dim + 1 :])
     rows, row = math.prod(old[: layout.dim]) * layout.outer, layout.period * inner
     for dim in range(len(new)):
         before, after = math.prod(new[:dim]), math.prod(new[dim + 1 :])
-        if rows % before or row % after or (row == after and layout.period > 1):
+        if rows % before or row % after or row == after:
             continue
         unit = math.lcm(inner, after) // inner
         if any(bound % unit for bound in layout.bounds):
@@ -136,7 +137,12 @@ def _cuts_for_view(layout: Layout, old: Sequence[int], new: Sequence[int]) -> tu
 
 @rule(aten.slice.Tensor)
 def slice_(
-    call: Call, x: ShardedTensor, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+    call: Call,
+    x: ShardedTensor,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
 ) -> Tensor | None:
     dim %= x.ndim
     return _slice(x, dim, range(x.size(dim))[start:end:step], call.out)
@@ -166,14 +172,18 @@ def _slice(x: ShardedTensor, dim: int, indices: range, like: Tensor) -> Tensor |
     else:
         return None
     start, length = held_below(first), sliced.lengths[layout.group.rank]
-    return _view_of(x, aten.slice(x.local, dim, start, start + length * indices.step, indices.step), sliced, like)
+    return _view_of(
+        x, aten.slice(x.local, dim, start, start + length * indices.step, indices.step), sliced, like
+    )
 
 
 @rule(aten.split.Tensor, aten.split_with_sizes.default)
 def split(call: Call, x: ShardedTensor, sizes: Any, dim: int = 0) -> list[Tensor] | None:
     dim %= x.ndim
     bounds = [0, *accumulate(like.size(dim) for like in call.out)]
-    return _all_or_none([_slice(x, dim, range(*ends), like) for ends, like in zip(pairwise(bounds), call.out)])
+    return _all_or_none(
+        [_slice(x, dim, range(*ends), like) for ends, like in zip(pairwise(bounds), call.out)]
+    )
 
 
 @rule(aten.select.int)
@@ -191,7 +201,9 @@ def _select(x: ShardedTensor, dim: int, index: int, like: Tensor) -> Tensor | No
     holder = bisect_right(layout.bounds, position) - 1
     start, stop = layout.interval
     mine = holder == layout.group.rank
-    return _held_by(holder, x, x.local.select(dim, period * (stop - start) + position - start) if mine else None, like)
+    return _held_by(
+        holder, x, x.local.select(dim, period * (stop - start) + position - start) if mine else None, like
+    )
 
 
 @rule(aten.unbind.int)

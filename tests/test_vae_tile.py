@@ -1,0 +1,316 @@
+"""``vae_tile`` on small models that tile, and keep caches, in different ways."""
+
+import copy
+from collections import namedtuple
+from dataclasses import dataclass
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_same, check_passes, counted, rank
+from torch import nn
+
+from surgery import apply_passes, parallel_vae_tile, report, undo
+from surgery.tiling.overlap import Overlap
+from surgery.tiling.schedule import balance, best_width
+
+PASS = ["vae_tile"]
+Pair = namedtuple("Pair", "video count")
+
+
+@dataclass
+class Output:
+    sample: torch.Tensor
+    label: str
+
+
+class Decoder(nn.Module):
+    """Mixes in the previous frame, which it is given or keeps by itself."""
+
+    def __init__(self, extra=lambda x: x):
+        super().__init__()
+        self.conv, self.extra, self.previous = nn.Conv3d(2, 2, (1, 3, 3), padding=(0, 1, 1)), extra, None
+
+    def forward(self, x, previous=None):
+        previous = self.previous if previous is None else previous
+        out = self.extra(self.conv(x if previous is None else x + previous)).tanh()
+        self.previous = out * 0.5
+        return out
+
+
+class Tiler(nn.Module):
+    """Decodes strips of ``step`` columns frame by frame, and adds them into one buffer."""
+
+    step = 4
+
+    def __init__(self, decoder=None, finish=lambda video: video):
+        super().__init__()
+        self.before, self.decoder, self.finish = nn.Conv3d(2, 2, 1), decoder or Decoder(), finish
+
+    def reset(self):
+        self.decoder.previous = None
+
+    def decode(self, z):
+        video = torch.zeros(z.shape)
+        for start in range(0, z.size(-1), self.step):
+            self.reset()
+            strip = self.before(z[..., start : start + self.step + 1])
+            video[..., start : start + self.step + 1] += torch.cat(
+                list(map(self.decoder, strip.split(1, 2))), 2
+            )
+        return self.finish(video)
+
+
+def latent(width=24, height=5):
+    return torch.randn(1, 2, 3, height, width)
+
+
+def last_call(model):
+    return report(model).passes[-1].last_call
+
+
+@pytest.mark.ranks(1, 2, 4)
+def test_a_cache_on_the_module(world_size):
+    model = Tiler()
+    reference = check_passes(model, PASS, latent(), method="decode")
+    assert last_call(model) == (
+        f"6 tiles on tile={world_size} x width=1" if world_size > 1 else "all on one rank"
+    )
+    assert_same(model.decoder.previous.detach(), reference.decoder.previous.detach())
+    for width in 7, 3, 30, 7:  # fewer tiles than ranks, and a single one
+        assert_same(model.decode(z := latent(width)), reference.decode(z))
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("mesh", [None, {"tile": 2, "width": 2}, {"tile": 4}, {"width": 4}], ids=str)
+def test_with_sharded_convolutions(mesh):
+    check_passes(Tiler(), ["patch_conv3d", "vae_tile"], latent(10), method="decode", mesh=mesh)
+
+
+@pytest.mark.ranks(2)
+def test_passes_applied_one_by_one():
+    model = Tiler()
+    expected = model.decode(z := latent(4))
+    assert_same(apply_passes(apply_passes(model, PASS), ["patch_conv3d"]).decode(z), expected)
+    assert report(model).passes[0].last_call == "1 tile on tile=1 x width=2"
+
+
+@pytest.mark.ranks(4)
+def test_subgroups_with_different_data():
+    model = Tiler()
+    torch.manual_seed(rank() % 2)
+    check_passes(model, PASS, latent(10 + 7 * (rank() % 2)), method="decode", mesh={"tile": 2, "data": 2})
+
+
+class NeverResets(Tiler):
+    def reset(self):
+        pass
+
+
+@pytest.mark.ranks(2)
+def test_calls_that_all_share_a_cache_are_one_tile():
+    model = NeverResets()
+    model.step = 5
+    model.decode = lambda z: torch.cat([model.decoder(strip) for strip in z.split(4, -1)], -1)
+    expected = model.decode(z := latent())
+    model.decoder.previous = None
+    assert_same(apply_passes(model, PASS, strict=True).decode(z), expected)
+    assert last_call(model) == "1 tile on every rank alike"
+
+
+class ThroughTheCaller(Tiler):
+    """Passes each result on to the next frame's call, with the tiles in the inner loop."""
+
+    def decode(self, z):
+        previous, frames = [torch.zeros(())] * z.size(-1), []
+        for frame in z.split(1, 2):
+            previous = [self.decoder(strip, old.sin()) for strip, old in zip(frame.split(4, -1), previous)]
+            frames.append(torch.cat(previous, -1))
+        return torch.cat(frames, 2)
+
+
+@pytest.mark.ranks(3)
+def test_a_cache_that_goes_through_the_caller():
+    check_passes(model := ThroughTheCaller(), PASS, latent(), method="decode")
+    assert last_call(model) == "6 tiles on tile=3 x width=1"
+
+
+@pytest.mark.ranks(2)
+def test_a_cache_in_a_closure():
+    hidden = []
+
+    def remember(x):
+        hidden.append(x + hidden[-1] if hidden else x)
+        return hidden[-1].clone()
+
+    model = Tiler(Decoder(remember))
+    model.decoder.forward = lambda x: remember(model.decoder.conv(x))
+    model.reset = hidden.clear
+    expected = model.decode(z := latent())
+    assert_same(apply_passes(model, PASS, strict=True).decode(z), expected)
+    assert last_call(model) == "6 tiles on tile=2 x width=1"
+
+
+@pytest.mark.ranks(3)
+def test_noise_inside_tiles_is_the_first_ranks():
+    model, z = (
+        Tiler(Decoder(lambda x: F.dropout(x + torch.randn_like(x) * torch.rand(x.shape), 0.3))),
+        latent(),
+    )
+    torch.manual_seed(5)
+    expected = model.decode(z)
+    torch.manual_seed(5 + rank())
+    assert_same(apply_passes(model, PASS, strict=True).decode(z), expected, 0)
+
+
+@pytest.mark.ranks(2)
+def test_results_come_back_as_they_were():
+    z = latent()
+    for finish in (
+        lambda video: (video, None, 3),
+        lambda video: Pair(video, 2),
+        lambda video: Output(video, "a"),
+        lambda video: {"video": [video]},
+        lambda video: video if video.isfinite().all() else None,
+    ):
+        model = Tiler(finish=finish)
+        expected = model.decode(z)
+        actual = apply_passes(model, PASS, strict=True).decode(z)
+        assert type(actual) is type(expected) and "6 tiles on tile=2" in last_call(model)
+        assert repr(actual).split("grad_fn")[0] == repr(expected).split("grad_fn")[0]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("case", ["values", "statistics"])
+def test_what_cannot_be_spread_runs_serially_and_says_why(case):
+    extra = nn.BatchNorm3d(2) if case == "statistics" else lambda x: x / x.abs().max().item()
+    model, reason = (
+        Tiler(Decoder(extra)),
+        "writes in place" if case == "statistics" else "needs a tile's values",
+    )
+    with pytest.warns(RuntimeWarning, match=reason):
+        check_passes(model, PASS, latent(), method="decode", strict=False)
+    assert reason in last_call(model)
+    with pytest.raises(RuntimeError, match=reason):
+        apply_passes(undo(model), PASS, strict=True).decode(latent())
+
+
+@pytest.mark.ranks(2)
+def test_tiles_that_depend_on_the_input_values():
+    model = Tiler()
+    model.decode = lambda z: torch.cat(
+        [model.decoder(s, 0) for s in z.split(4 if z.sum() > 0 else 6, -1)], -1
+    )
+    z = latent().abs()
+    expected = [model.decode(z), model.decode(-z)]
+    apply_passes(model, PASS).decode(z)
+    assert_same(model.decode(z), expected[0])
+    with pytest.warns(RuntimeWarning, match="depend on tensors' values"):
+        assert_same(model.decode(-z), expected[1])
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("stage", ["rehearsal", "compute"])
+def test_one_rank_raises_and_the_next_call_works(stage):
+    failing = [rank() == 1]
+
+    def explode(x):
+        if failing[0] and (stage == "rehearsal" or type(x) is torch.Tensor):
+            raise MemoryError("no room")
+        return x
+
+    model = Tiler(Decoder(explode))
+    apply_passes(model, PASS, strict=True)
+    with pytest.raises(MemoryError if rank() == 1 else RuntimeError, match="no room"):
+        model.decode(z := latent())
+    assert model.decoder.previous is None
+    failing[0] = False
+    assert_same(model.decode(z), undo(model).decode(z))
+
+
+@pytest.mark.ranks(2)
+def test_ranks_that_disagree_all_raise():
+    model = apply_passes(Tiler(), PASS)
+    with pytest.raises(RuntimeError, match="disagree"):
+        model.decode(latent(10 + rank()))
+    model.step = 3 + rank()
+    with pytest.raises(RuntimeError, match="tiling settings"):
+        model.decode(latent())
+
+
+class Plain(nn.Module):
+    """No tiling of its own. Its convolution has no reach, so blended tiles must be exact."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = nn.Sequential(nn.Conv3d(2, 2, 1), nn.Upsample(scale_factor=(1, 2, 2)))
+        self.encoder = nn.Conv3d(2, 2, (1, 2, 2), stride=(1, 2, 2))
+
+    def render(self, z, mask):
+        return Output(self.net(z) * mask, "a")
+
+    def encode(self, x):
+        return self.encoder(x)
+
+
+@pytest.mark.ranks(1, 3)
+def test_supplied_tiles(world_size):
+    model, z, mask = Plain(), latent(70, 41), torch.rand(1, 1, 1, 82, 140)
+    expected = model.render(z, mask).sample
+    out = parallel_vae_tile(model, "render", "net").render(z, mask)
+    assert_same(out.sample, expected, 1e-6)
+    assert out.label == "a" and last_call(model).startswith("6 tiles")
+
+    passes = [("vae_tile", {"decode": "encode", "decoder": "encoder.forward", "tile_size": 8, "overlap": 3})]
+    check_passes(undo(model), passes, latent(36, 20), method="encode")
+    assert last_call(model).startswith("6 tiles")
+
+
+@pytest.mark.ranks(2)
+def test_a_bare_decoder_is_tiled_around_its_own_forward():
+    model, z = nn.Conv3d(2, 2, 1), latent(56)
+    expected, everything = counted(model, z)
+    actual, mine = counted(parallel_vae_tile(model, "forward", "forward"), z)
+    assert_same(actual, expected)
+    assert mine < 0.6 * everything
+
+
+def test_supplied_tiles_cover_every_length():
+    for size, overlap in (1, 0), (4, 3), (8, 2), (32, 8):
+        for length in range(1, 100):
+            spans = Overlap(size, overlap, forced=True).spans(length)
+            assert spans[0].start == 0 and spans[-1].stop == length and len(spans[0]) <= size
+            assert all(a.stop - b.start >= overlap and a.start < b.start for a, b in pairwise(spans))
+
+
+def test_balance_and_mesh_choice():
+    costs = [1, 1, 1, 1, 2, 6]
+    assert balance(costs, 2) == [1, 1, 1, 1, 1, 0]
+    assert [best_width([5] * tiles, 4) for tiles in (1, 2, 4, 6, 40)] == [4, 2, 1, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"decode": "decod"}, "Did you mean 'decode'"),
+        ({"decoder": "decoder.froward"}, "Did you mean 'decoder.forward'"),
+        ({"decoder": "step"}, "not a method"),
+        ({"tile_size": 0}, "at least 1"),
+        ({"tile_size": 8, "overlap": 8}, "below tile_size"),
+        ({"overlap": -1}, "from 0"),
+        ({"exclude": "decoder"}, "matched nothing"),
+    ],
+)
+def test_bad_options(options, message):
+    model = Tiler()
+    before = copy.copy(vars(model))
+    with pytest.raises(ValueError, match=message):
+        apply_passes(model, [("vae_tile", options)])
+    assert vars(model) == before
+
+
+def test_one_method_is_tiled_once():
+    model = apply_passes(Tiler(), PASS)
+    with pytest.raises(ValueError, match="already tiled"):
+        apply_passes(model, [("vae_tile", {"tile_size": 8})])
