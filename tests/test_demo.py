@@ -5,8 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 import pytest
 import torch
+from nbclient import NotebookClient
 from safetensors.torch import save_file
 from vaes import build
 
@@ -66,6 +68,11 @@ def test_the_example_under_torchrun(tmp_path):
     done = subprocess.run([*launch, script], capture_output=True, text=True, timeout=240, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     assert "tile=1 x width=2" in done.stdout and float(done.stdout.split()[-1]) < 1e-4
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+def test_notebooks_run(path):
+    NotebookClient(nbformat.read(path, as_version=4), timeout=120).execute()
 
 
 def test_the_core_imports_no_model_library():

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 from inspect import getattr_static
 from typing import Any
 
@@ -130,11 +130,13 @@ def obstacle(conv: nn.Module) -> str | None:
     return None
 
 
-@cache
+_patched_classes: dict[type, Any] = {nn.Conv3d: PatchConv3d}
+
+
 def patched_class(original: type) -> Any:
     """The sharded form of a convolution class. It remains a subclass, so ``isinstance`` still holds."""
-    if original is nn.Conv3d:
-        return PatchConv3d
+    if original in _patched_classes:
+        return _patched_classes[original]
 
     def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         return _blank, (original,), self.__getstate__()
@@ -145,7 +147,8 @@ def patched_class(original: type) -> Any:
         "__module__": __name__,
     }
     base = PatchConv3d if issubclass(original, nn.Conv3d) else PatchConv
-    return type(f"Patch{original.__name__}", (base, original), members)
+    _patched_classes[original] = type(f"Patch{original.__name__}", (base, original), members)
+    return _patched_classes[original]
 
 
 def _blank(original: type) -> Any:
