@@ -7,15 +7,13 @@ from functools import partial
 from torch import nn
 
 from surgery.layers.conv import AXIS, Sharding, obstacle, patched_class, run_sharded, spatial_dim
+from surgery.passes._boundaries import add_boundaries
 from surgery.registry import Pass, register_pass
-from surgery.rewrite.matching import select
 from surgery.rewrite.paths import join
 from surgery.rewrite.plan import Plan
-from surgery.sharding.ledger import Ledger
-from surgery.sharding.region import Boundary, Unsharded
+from surgery.sharding.context import Context
 
 _CONVOLUTIONS = (nn.Conv3d, nn.ConvTranspose3d, nn.Conv2d, nn.ConvTranspose2d)
-_ENTRY_POINTS = ("forward", "encode", "decode")
 
 
 @register_pass("patch_conv3d")
@@ -39,7 +37,7 @@ class PatchConv3dPass(Pass):
 
     def plan(self, plan: Plan) -> None:
         dim, group = spatial_dim(self.dim), plan.mesh.group(AXIS)
-        sharding = Sharding(dim, group, Ledger(plan.model, plan.report.gathers, plan.strict))
+        sharding = Sharding(dim, group, Context(plan.model, plan.report.gathers, plan.strict))
         patched = set()
         for path, conv in plan.find(_CONVOLUTIONS).items():
             if dim == -3 and isinstance(conv, (nn.Conv2d, nn.ConvTranspose2d)):
@@ -55,21 +53,5 @@ class PatchConv3dPass(Pass):
             plan.note("it looks for nn.Conv3d, nn.Conv2d and their transposed forms")
             return
 
-        ancestors = select(plan.model, lambda _, m: m not in patched and not patched.isdisjoint(m.modules()))
-        methods = [
-            join(path, name)
-            for path, module in ancestors.items()
-            for name in _ENTRY_POINTS
-            if _has(module, name)
-        ]
-        for path in dict.fromkeys([*methods, *self.methods]):
-            plan.wrap(path, Boundary(AXIS, group, path), "returns plain tensors to outside callers")
-        for path, module in select(plan.model, self.exclude or ()).items():
-            if _has(module, "forward"):
-                plan.wrap(join(path, "forward"), Unsharded(AXIS), "runs on whole tensors")
+        add_boundaries(plan, AXIS, group, patched, self.methods, self.exclude)
         plan.note(f"activations are cut into {group.size} along dim {self.dim!r}")
-
-
-def _has(module: nn.Module, name: str) -> bool:
-    method = getattr(type(module), name, None)
-    return callable(method) and method is not nn.Module.forward

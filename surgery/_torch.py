@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from datetime import timedelta
 from functools import cache
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -90,6 +91,18 @@ def written_tensors(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
     arguments = named_arguments(op, args, kwargs)
     values = [arguments[name] for name in names if arguments[name] is not None]
     return [tensor for value in values for tensor in ([value] if isinstance(value, Tensor) else value)]
+
+
+def opened(function: Any) -> Callable[..., Any]:
+    """One of torch's Python functions without its check for overrides, so that its own steps are seen."""
+    scope = {**function.__globals__, "has_torch_function": lambda _: False}
+    return FunctionType(
+        function.__code__, scope, function.__name__, function.__defaults__, function.__closure__
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    return any(vars(module)[name] for name in HOOK_ATTRIBUTES)
 
 
 def children(module: nn.Module) -> dict[str, nn.Module | None]:

@@ -73,22 +73,33 @@ def find(kind: Any, tree: Any) -> Iterator[Any]:
             stack.extend(value for _, value in reversed(entries(node)))
 
 
-def replace(kind: Any, function: Callable[[Any], Any], tree: Any) -> Any:
-    """``tree`` with ``function`` applied once to each ``kind``. Only the nodes above one are copied."""
-    return _replace(kind, function, tree, {})
+def replace(kind: Any, function: Callable[[Any], Any], tree: Any, *, in_place: bool = False) -> Any:
+    """``tree`` with ``function`` applied once to each ``kind``.
+
+    Only the nodes above one are copied; with ``in_place``, only those that are tuples.
+    """
+    return _replace(kind, function, tree, in_place, {})
 
 
-def _replace(kind: Any, function: Callable[[Any], Any], node: Any, done: dict[int, Any]) -> Any:
+def _replace(
+    kind: Any, function: Callable[[Any], Any], node: Any, in_place: bool, done: dict[int, tuple[Any, Any]]
+) -> Any:
     if id(node) in done:
-        return done[id(node)]
-    done[id(node)] = node
+        return done[id(node)][1]
+    done[id(node)] = node, node  # holding the node keeps its id from being reused
     if isinstance(node, kind):
-        done[id(node)] = function(node)
+        done[id(node)] = node, function(node)
     elif changes := {
-        key: new for key, old in entries(node) if (new := _replace(kind, function, old, done)) is not old
+        key: new
+        for key, old in entries(node)
+        if (new := _replace(kind, function, old, in_place, done)) is not old
     }:
-        done[id(node)] = rebuilt(node, changes)
-    return done[id(node)]
+        if in_place and not isinstance(node, tuple):
+            for key, value in changes.items():
+                assign(node, key, value)
+        else:
+            done[id(node)] = node, rebuilt(node, changes)
+    return done[id(node)][1]
 
 
 def operands(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Tensor]:

@@ -106,7 +106,10 @@ def _mesh_for(model: nn.Module, given: Mesh) -> Mesh:
 
 def _apply(model: nn.Module, instance: Pass, mesh: Mesh, strict: bool) -> history.Step:
     name = name_of(instance)
-    plan = Plan(model, name, mesh, include=instance.include, exclude=instance.exclude, strict=strict)
+    earlier = [step.applied for step in history.own_steps(model)]
+    plan = Plan(
+        model, name, mesh, include=instance.include, exclude=instance.exclude, strict=strict, earlier=earlier
+    )
     instance.plan(plan)
     if not plan.edits:
         details = "".join(f"\n  {line}" for line in plan.report.details())

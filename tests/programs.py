@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 
 from surgery.comm.group import Group
+from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
-from surgery.sharding.ledger import Ledger
 from surgery.sharding.tensor import shard, whole
 
 
@@ -147,7 +147,7 @@ class Comparison:
 
     def __init__(self, seed, strict=False, grad=True):
         self.rng, self.seed, self.grad = random.Random(seed), seed, grad
-        self.ledger = Ledger(strict=strict)
+        self.context = Context(strict=strict)
         self.leaves, self.values, self.log = [], [], []
         torch.manual_seed(seed)
 
@@ -157,7 +157,7 @@ class Comparison:
         plain, other = (data.clone().requires_grad_(self.grad) for _ in range(2))
         self.leaves.append((plain, other))
         self.log.append(f"new {tuple(shape)} {layout}")
-        return plain.clone(), other.clone() if layout is None else shard(other, layout, self.ledger)
+        return plain.clone(), other.clone() if layout is None else shard(other, layout, self.context)
 
     def run(self, source, **pairs):
         """Evaluate ``source`` on both sides, unless plain torch refuses it."""

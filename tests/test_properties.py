@@ -36,7 +36,7 @@ def test_patch_conv3d_geometry(world_size, trials):
         patched = PatchConv3d.from_conv(
             copy.deepcopy(conv), dim=rng.choice(["width", "width", "height", "depth"])
         )
-        patched.sharding.ledger.strict = True
+        patched.sharding.context.strict = True
         try:
             expected = outputs_and_gradients(conv, [x])
         except RuntimeError:

@@ -6,9 +6,9 @@ All sizes are known to the caller, so none is exchanged.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
@@ -86,36 +86,63 @@ def _from_bytes(buffer: Tensor, dtype: torch.dtype, shape: Shape) -> Tensor:
     return buffer.view(dtype).view(shape) if buffer.numel() else buffer.new_empty(shape, dtype=dtype)
 
 
-def _exchange(sends: Sequence[Tensor], shapes: Sequence[Shape], group: Group) -> list[Tensor]:
-    own = sends[group.rank]
-    if group.size == 1:
-        return [own]
-    outgoing = [0 if r == group.rank else send.numel() for r, send in enumerate(sends)]
-    incoming = [0 if r == group.rank else math.prod(shape) for r, shape in enumerate(shapes)]
-    wire = group.wire_device(own.device)
-    outbox = torch.empty(sum(outgoing), dtype=own.dtype, device=wire)
-    inbox = torch.empty(sum(incoming), dtype=own.dtype, device=wire)
-    for slot, send in zip(outbox.split(outgoing), sends):
-        if slot.numel():
-            slot.view(send.shape).copy_(send)
-    width = own.element_size()
-    dist.all_to_all_single(
+def start_exchange(
+    sends: Sequence[Sequence[Tensor]], shapes: Sequence[Sequence[Shape]], like: Tensor, group: Group
+) -> Callable[[], list[list[Tensor]]]:
+    """Start sending some tensors to each rank, in one message, and return a function that waits.
+
+    It gives the tensors from each rank, of ``shapes``. All have the dtype of ``like``. No gradient.
+    """
+    me, wire = group.rank, group.wire_device(like.device)
+    outgoing = [[send.numel() for send in sends[r] if r != me] for r in range(group.size)]
+    incoming = [[math.prod(shape) for shape in shapes[r] if r != me] for r in range(group.size)]
+    outbox = torch.empty(sum(map(sum, outgoing)), dtype=like.dtype, device=wire)
+    inbox = torch.empty(sum(map(sum, incoming)), dtype=like.dtype, device=wire)
+    remote = (send for r, tensors in enumerate(sends) if r != me for send in tensors)
+    for slot, send in zip(outbox.split([*chain(*outgoing), 0]), remote):
+        slot.view(send.shape).copy_(send)
+    work = dist.all_to_all_single(
         _as_bytes(inbox),
         _as_bytes(outbox),
-        [count * width for count in incoming],
-        [count * width for count in outgoing],
+        [sum(counts) * like.element_size() for counts in incoming],
+        [sum(counts) * like.element_size() for counts in outgoing],
         group=group.handle,
+        async_op=True,
     )
-    slots = inbox.to(own.device).split(incoming)
-    return [own if r == group.rank else slots[r].view(shape) for r, shape in enumerate(shapes)]
+
+    def wait() -> list[list[Tensor]]:
+        assert work is not None
+        work.wait()
+        slots = iter(inbox.to(like.device).split([*chain(*incoming), 0]))
+        return [
+            list(sends[me]) if r == me else [next(slots).view(shape) for shape in shapes[r]]
+            for r in range(group.size)
+        ]
+
+    return wait
 
 
-def _overlap(a: Interval, b: Interval) -> Interval:
+def _exchange(sends: Sequence[Tensor], shapes: Sequence[Shape], group: Group) -> list[Tensor]:
+    if group.size == 1:
+        return list(sends)
+    wait = start_exchange([[send] for send in sends], [[shape] for shape in shapes], sends[0], group)
+    return [tensor for (tensor,) in wait()]
+
+
+def even_intervals(span: Interval, count: int) -> list[Interval]:
+    """``span`` in ``count`` parts as equal as can be, the larger ones first."""
+    share, extra = divmod(span[1] - span[0], count)
+    return list(pairwise(span[0] + part * share + min(part, extra) for part in range(count + 1)))
+
+
+def overlap(a: Interval, b: Interval) -> Interval:
+    """The common part, which may be empty."""
     start = max(a[0], b[0])
     return start, max(start, min(a[1], b[1]))
 
 
-def _part(tensor: Tensor, dim: int, held: Interval, part: Interval) -> Tensor:
+def part_of(tensor: Tensor, dim: int, held: Interval, part: Interval) -> Tensor:
+    """The positions ``part`` of a tensor that has the positions ``held`` along ``dim``."""
     length = part[1] - part[0]
     return tensor.narrow(dim, part[0] - held[0] if length else 0, length)
 
@@ -136,8 +163,8 @@ def _fetch(
         return (*local.shape[:dim], interval[1] - interval[0], *local.shape[dim + 1 :])
 
     held, wanted = have[group.rank], want[group.rank]
-    parts = [_overlap(interval, wanted) for interval in have]
-    sends = [_part(local, dim, held, _overlap(held, interval)) for interval in want]
+    parts = [overlap(interval, wanted) for interval in have]
+    sends = [part_of(local, dim, held, overlap(held, interval)) for interval in want]
     if _any_traffic(have, want):
         received = dict(enumerate(_exchange(sends, [shape_of(part) for part in parts], group)))
     else:
@@ -150,12 +177,12 @@ def _fetch(
     if not sources or any(parts[a][1] != parts[b][0] for a, b in pairwise(sources)):
         out.zero_()
         for rank in sources:
-            _part(out, dim, wanted, parts[rank]).add_(received[rank])
+            part_of(out, dim, wanted, parts[rank]).add_(received[rank])
         return out
-    _part(out, dim, wanted, (wanted[0], parts[sources[0]][0])).zero_()
-    _part(out, dim, wanted, (parts[sources[-1]][1], wanted[1])).zero_()
+    part_of(out, dim, wanted, (wanted[0], parts[sources[0]][0])).zero_()
+    part_of(out, dim, wanted, (parts[sources[-1]][1], wanted[1])).zero_()
     for rank in sources:
-        _part(out, dim, wanted, parts[rank]).copy_(received[rank])
+        part_of(out, dim, wanted, parts[rank]).copy_(received[rank])
     return out
 
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from surgery._names import unknown
 from surgery._torch import HOOK_ATTRIBUTES, MEMBER_ATTRIBUTES
 from surgery.comm.group import Group
+from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
-from surgery.sharding.ledger import Ledger
 from surgery.sharding.region import Boundary, active_group
 from surgery.sharding.rules.convolution import keeps_layout
 from surgery.sharding.tensor import DistributedTensor, ShardedTensor, shard
@@ -40,7 +40,7 @@ class Sharding:
 
     dim: int
     group: Group | None = None
-    ledger: Ledger = field(default_factory=Ledger)
+    context: Context = field(default_factory=Context)
 
     def apply(self, x: Tensor, spatial_dims: int) -> Tensor:
         """``x`` cut for a convolution. It stays as it is if that will do, or if there is nothing to cut."""
@@ -55,7 +55,7 @@ class Sharding:
                 return x
         elif x.size(dim) == 1:
             return x
-        return shard(x, Layout.even(group, dim, x.size(dim)), self.ledger)
+        return shard(x, Layout.even(group, dim, x.size(dim)), self.context)
 
 
 class PatchConv(nn.Module):

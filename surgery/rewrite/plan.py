@@ -1,6 +1,7 @@
 """What a pass works with."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -17,6 +18,7 @@ class Plan:
 
     Attributes:
         model: The model, with the edits of earlier passes in place.
+        earlier: Those passes, in order.
     """
 
     def __init__(
@@ -28,8 +30,9 @@ class Plan:
         include: Selectors | None,
         exclude: Selectors | None,
         strict: bool,
+        earlier: Sequence[Any],
     ) -> None:
-        self.model, self.mesh, self.strict = model, mesh, strict
+        self.model, self.mesh, self.strict, self.earlier = model, mesh, strict, earlier
         self.report = PassReport(name, str(mesh))
         self.edits: list[Edit] = []
         self._included = None if include is None else select_subtrees(model, include)
@@ -76,6 +79,10 @@ class Plan:
         """Call ``function``, which may set plain attributes on the module at ``path`` and inside it."""
         self._add(Configure(self._module_at(path), function), path, description)
 
+    def label(self, path: str, text: str) -> None:
+        """Show ``text`` at the module at ``path``, in ``print(model)`` and in the report."""
+        self._add(Wrap(self._module_at(path), "extra_repr", partial(_with_line, text)), path, text)
+
     def skip(self, path: str, reason: str) -> None:
         """Say in the report why a module was left alone."""
         self.report.skipped[path] = reason
@@ -93,3 +100,7 @@ class Plan:
         self.edits.append(edit)
         earlier = self.report.matched.get(path)
         self.report.matched[path] = f"{earlier}; {description}" if earlier else description
+
+
+def _with_line(text: str, extra_repr: Callable[[], str]) -> str:
+    return "\n".join(filter(None, [extra_repr(), text]))

@@ -18,8 +18,8 @@ from surgery._torch import (
 from surgery._tree import map_operands, map_result, operands
 from surgery.sharding.replica import Replica
 from surgery.sharding.rules.pointwise import is_pointwise, pointwise
-from surgery.sharding.table import FUNCTIONS, OPERATORS, Call, Rule
-from surgery.sharding.tensor import DistributedTensor, ShardedTensor, gathered, whole
+from surgery.sharding.table import FUNCTIONS, OPERATORS, SUBSTITUTES, Call, Rule
+from surgery.sharding.tensor import DistributedTensor, ShardedTensor, gathered, whole, with_plain_gradient
 
 aten = torch.ops.aten
 
@@ -42,17 +42,19 @@ _OUT_OF_PLACE = {
 
 def call_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """``__torch_function__``: above autograd and autocast."""
+    if (substitute := SUBSTITUTES.get(func)) is not None:
+        return substitute(*args, **kwargs)
     with without_torch_function():
         if (rule := FUNCTIONS.get(func)) is not None:
             return _apply_function_rule(rule, func, args, kwargs)
         if func == _SET_DATA:
-            raise _first(DistributedTensor, args, kwargs).ledger.error(
+            raise _first(DistributedTensor, args, kwargs).context.error(
                 "assigning to .data can't involve a sharded tensor: use copy_()"
             )
         if torch.is_grad_enabled() and func not in _AUTOGRAD_CALLS:
             if args and _is_plain(args[0]) and _writes_first_argument(func):
                 return _gather_function(func, args, kwargs)
-            args, kwargs = map_operands(_with_plain_gradient, args, kwargs)
+            args, kwargs = map_operands(with_plain_gradient, args, kwargs)
         return func(*args, **kwargs)
 
 
@@ -91,15 +93,6 @@ def _writes_first_argument(func: Any) -> bool:
     return name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
-def _with_plain_gradient(tensor: Tensor) -> Tensor:
-    """A plain tensor that meets a sharded one must not get a sharded gradient."""
-    if isinstance(tensor, DistributedTensor) or not tensor.requires_grad:
-        return tensor
-    alias = tensor.view_as(tensor)
-    alias.register_hook(whole)
-    return alias
-
-
 def _as_float32_meta(tensor: Tensor) -> Tensor:
     """Autocast does not reach meta tensors, which would object to mixed precision."""
     if not tensor.is_floating_point():
@@ -116,7 +109,7 @@ def _apply_function_rule(rule: Rule, func: Any, args: tuple[Any, ...], kwargs: d
         return func(*args, **kwargs)
     out = infer(func, *map_operands(_as_float32_meta, args, kwargs))
     if isinstance(out, Tensor) and out.numel():
-        result = rule(Call(func, args, kwargs, out, sharded.ledger), *args, **kwargs)
+        result = rule(Call(func, args, kwargs, out, sharded.context), *args, **kwargs)
         if result is not None:
             return result
     return _gather_function(func, args, kwargs, valid=out is not None)
@@ -124,13 +117,13 @@ def _apply_function_rule(rule: Rule, func: Any, args: tuple[Any, ...], kwargs: d
 
 def _gather_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], valid: bool = True) -> Any:
     """An invalid call is made before it is counted, so that even ``strict`` shows torch's own error."""
-    ledger, name = _first(DistributedTensor, args, kwargs).ledger, func.__name__
+    context, name = _first(DistributedTensor, args, kwargs).context, func.__name__
     if valid:
-        ledger.record(name)
+        context.record(name)
     args, kwargs = map_operands(whole, args, kwargs)
     result = func(*args, **kwargs)
     if not valid:
-        ledger.record(name)
+        context.record(name)
     return result
 
 
@@ -154,7 +147,7 @@ def _apply_operator_rule(
     sharded = _first(ShardedTensor, args, kwargs)
     if isinstance(out, Tensor) and not out.numel():  # so no sharded tensor is empty on all ranks
         return torch.empty_like(out, device=kwargs.get("device") or sharded.device)
-    return rule(Call(op, args, kwargs, out, sharded.ledger), *args, **kwargs)
+    return rule(Call(op, args, kwargs, out, sharded.context), *args, **kwargs)
 
 
 def _gather_operator(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -162,13 +155,13 @@ def _gather_operator(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, An
     copies = {key: whole(tensor) for key, tensor in sharded.items()}
     plain_args, plain_kwargs = map_operands(lambda t: copies.get(id(t), t), args, kwargs)
     result = op(*plain_args, **plain_kwargs)
-    ledger = next(iter(sharded.values())).ledger
-    ledger.record(str(op))
+    context = next(iter(sharded.values())).context
+    context.record(str(op))
     originals = {}
     for tensor in written_tensors(op, args, kwargs):
         if isinstance(tensor, ShardedTensor):
             if (copy := copies[id(tensor)]).shape != tensor.shape:
-                raise ledger.error(f"{op} can't resize a sharded tensor")
+                raise context.error(f"{op} can't resize a sharded tensor")
             tensor.local.copy_(tensor.cut.take(copy))
             originals[id(copy)] = tensor
     return map_result(lambda t: originals.get(id(t), t), result)
@@ -179,7 +172,7 @@ def _gather_view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     if op is aten.as_strided.default and (
         base.storage_offset() or base.stride() != dense_like(base).stride()
     ):
-        raise base.ledger.error("as_strided reaches outside this view of a sharded tensor: clone() it first")
+        raise base.context.error("as_strided reaches outside this view of a sharded tensor: clone() it first")
     replica = Replica(base, gathered(base, str(op)))
     return replica.view(op(replica.copy, *rest, **kwargs), infer(op, args, kwargs))
 
@@ -188,8 +181,8 @@ def _reshape_in_place(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, A
     tensor = args[0]
     view = call_operator(_OUT_OF_PLACE[op], args, kwargs) if op in _OUT_OF_PLACE else None
     if not isinstance(view, ShardedTensor):
-        ledger = _first(ShardedTensor, args, kwargs).ledger
-        raise ledger.error(f"{op} can't change a sharded tensor's shape or memory in place")
+        context = _first(ShardedTensor, args, kwargs).context
+        raise context.error(f"{op} can't change a sharded tensor's shape or memory in place")
     set_geometry(tensor, view)
     tensor.local, tensor.cut = view.local, view.cut
     return tensor

@@ -7,7 +7,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from surgery.comm.collectives import Interval, exchange, fetch
+from surgery.comm.collectives import Interval, even_intervals, exchange, fetch
 from surgery.comm.group import Group
 
 
@@ -27,9 +27,8 @@ class Layout:
     @staticmethod
     def even(group: Group, dim: int, period: int, *, unit: int = 1, outer: int = 1) -> "Layout":
         """Cut at multiples of ``unit`` into pieces as equal as can be, the larger ones first."""
-        share, extra = divmod(period // unit, group.size)
-        bounds = tuple(unit * (rank * share + min(rank, extra)) for rank in range(group.size + 1))
-        return Layout(group, dim, bounds, outer)
+        stops = (unit * stop for _, stop in even_intervals((0, period // unit), group.size))
+        return Layout(group, dim, (0, *stops), outer)
 
     @staticmethod
     def on_one_rank(group: Group, holder: int, dim: int, size: int) -> "Layout":

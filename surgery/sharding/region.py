@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
+from torch import Tensor
+
 from surgery._torch import backward_id, was_written
 from surgery._tree import operands, replace
 from surgery.comm.agreement import lockstep
@@ -44,8 +46,8 @@ def active_group(axis: str) -> Group | None:
 
 
 def unshard(tree: Any) -> Any:
-    """``tree`` with plain tensors in place of sharded ones."""
-    return replace(DistributedTensor, whole, tree)
+    """``tree`` with plain tensors in place of sharded ones. A cache in it stays the same object."""
+    return replace(DistributedTensor, whole, tree, in_place=True)
 
 
 @dataclass(frozen=True)
@@ -84,19 +86,26 @@ class Unsharded:
 
 
 def call_with_plain_tensors(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Gather the tensor arguments, and pass in-place writes on to the originals.
-
-    Lists and dicts are passed as they are: they may be caches that the method updates.
-    """
+    """Gather the tensor arguments. Lists and dicts are left, as they may be caches that the method updates."""
     sharded = {
         id(value): value for value in (*args, *kwargs.values()) if isinstance(value, DistributedTensor)
     }
-    copies = {key: whole(tensor).clone() for key, tensor in sharded.items()}
+    return call_with_stand_ins(method, args, kwargs, [(x, whole(x).clone()) for x in sharded.values()])
+
+
+def call_with_stand_ins(
+    method: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    pairs: list[tuple[Tensor, Tensor]],
+) -> Any:
+    """Call ``method`` with a new copy in place of some arguments, and pass its writes on to the originals."""
+    copies = {id(original): copy for original, copy in pairs}
     result = method(
         *(copies.get(id(value), value) for value in args),
         **{name: copies.get(id(value), value) for name, value in kwargs.items()},
     )
-    for key, copy in copies.items():
-        if was_written(copy):
-            sharded[key].copy_(copy)
+    for original, copy in pairs:
+        if copy.memory.writes if isinstance(copy, ShardedTensor) else was_written(copy):
+            original.copy_(whole(copy))
     return result

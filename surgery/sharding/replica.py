@@ -34,13 +34,13 @@ class Replica:
         if self._writes_seen == self.base.memory.writes:
             return
         if self.derived:
-            raise self.base.ledger.error("a conjugate view was read after its sharded base was changed")
+            raise self.base.context.error("a conjugate view was read after its sharded base was changed")
         self.copy.copy_(self.base if isinstance(self.copy, ShardedTensor) else whole(self.base))
         self._writes_seen = self.base.memory.writes
 
     def write_back(self) -> None:
         if self.derived or _may_overlap(self.base):
-            raise self.base.ledger.error(
+            raise self.base.context.error(
                 "this view of a conjugated, expanded or unfolded sharded tensor can't be written to"
             )
         self.base.local.copy_(piece(self.copy, self.base.cut))
@@ -56,7 +56,7 @@ class ReplicaView(DistributedTensor):
 
     def __new__(cls, value: Tensor, replica: Replica, like: Tensor) -> "ReplicaView":
         self = make_wrapper(cls, like, value.dtype, value.device)
-        self.value, self.replica, self.ledger = value, replica, replica.base.ledger
+        self.value, self.replica, self.context = value, replica, replica.base.context
         return self
 
     @classmethod
@@ -66,7 +66,7 @@ class ReplicaView(DistributedTensor):
             if is_composite(func):
                 return decompose(func, args, kwargs)
             if torch.Tag.inplace_view in func.tags and isinstance(args[0], cls):
-                raise args[0].ledger.error(f"{func} can't reshape this view of a sharded tensor in place")
+                raise args[0].context.error(f"{func} can't reshape this view of a sharded tensor in place")
             if func.is_view:
                 base = args[0]
                 with torch.inference_mode(base.is_inference()):

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from surgery._meta import infer
 from surgery._torch import OpOverload, named_arguments
+from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
-from surgery.sharding.ledger import Ledger
 from surgery.sharding.tensor import ShardedTensor, wrap
 
 #: Takes a ``Call`` and the operation's own arguments. Returns the result, or None to decline.
@@ -23,6 +23,8 @@ R = TypeVar("R", bound=Rule)
 FUNCTIONS: dict[Any, Rule] = {}
 #: Rules for aten operators. They run below autograd, in the backward pass too.
 OPERATORS: dict[Any, Rule] = {}
+#: Functions that are simply called in place of others. Their own operations meet the rules.
+SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
 
 
 def rule(*operations: Any) -> Callable[[R], R]:
@@ -47,7 +49,7 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     out: Any
-    ledger: Ledger
+    context: Context
 
     @cached_property
     def arguments(self) -> dict[str, Any]:
@@ -61,4 +63,4 @@ class Call:
         like = self.out
         if memory_format is not None:
             like = infer(torch.empty_like, (like,), {"memory_format": memory_format})
-        return wrap(local, layout, like, self.ledger)
+        return wrap(local, layout, like, self.context)

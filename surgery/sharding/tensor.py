@@ -15,8 +15,8 @@ from surgery._meta import dense_like, stride_order
 from surgery._torch import make_wrapper
 from surgery.comm.collectives import all_reduce, tracks_grad
 from surgery.comm.group import Group
+from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
-from surgery.sharding.ledger import Ledger
 
 
 @dataclass(eq=False)
@@ -31,7 +31,7 @@ class Memory:
 class DistributedTensor(Tensor):
     """A tensor whose values are not at its own address. Whatever needs them there gathers or raises."""
 
-    ledger: Ledger
+    context: Context
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -58,7 +58,7 @@ class DistributedTensor(Tensor):
         return self.detach().clone().requires_grad_(self.requires_grad)
 
     def data_ptr(self) -> NoReturn:
-        raise self.ledger.error(
+        raise self.context.error(
             "the memory of a sharded tensor was asked for, but no rank holds all of it. "
             "Name the module in exclude= to give it whole tensors."
         )
@@ -85,10 +85,10 @@ class ShardedTensor(DistributedTensor):
     memory: Memory
 
     def __new__(
-        cls, local: Tensor, layout: Layout, like: Tensor, ledger: Ledger, memory: Memory | None = None
+        cls, local: Tensor, layout: Layout, like: Tensor, context: Context, memory: Memory | None = None
     ) -> "ShardedTensor":
         self = make_wrapper(cls, like, local.dtype, local.device)
-        self.local, self.cut, self.ledger, self.memory = local, layout, ledger, memory or Memory()
+        self.local, self.cut, self.context, self.memory = local, layout, context, memory or Memory()
         return self
 
     @classmethod
@@ -103,16 +103,16 @@ class ShardedTensor(DistributedTensor):
         return self
 
 
-def wrap(local: Tensor, layout: Layout, like: Tensor, ledger: Ledger) -> ShardedTensor:
+def wrap(local: Tensor, layout: Layout, like: Tensor, context: Context) -> ShardedTensor:
     """Join the ranks' pieces into a tensor with the shape and strides of the dense tensor ``like``."""
     if local.shape != layout.local_shape(like.shape) or like.size(layout.dim) != layout.size:
-        raise ledger.error(
+        raise context.error(
             f"a piece of shape {tuple(local.shape)} does not fit {tuple(like.shape)}, {layout}"
         )
     if tracks_grad(local):
-        joined: ShardedTensor = _Wrap.apply(local, layout, like, ledger)
+        joined: ShardedTensor = _Wrap.apply(local, layout, like, context)
         return joined
-    return ShardedTensor(_ordered_like(local.detach(), like), layout, like, ledger)
+    return ShardedTensor(_ordered_like(local.detach(), like), layout, like, context)
 
 
 def piece(tensor: Tensor, layout: Layout) -> Tensor:
@@ -129,9 +129,9 @@ def piece(tensor: Tensor, layout: Layout) -> Tensor:
     return layout.take(tensor)
 
 
-def shard(tensor: Tensor, layout: Layout, ledger: Ledger) -> ShardedTensor:
+def shard(tensor: Tensor, layout: Layout, context: Context) -> ShardedTensor:
     """A copy of any tensor under ``layout``."""
-    return wrap(piece(tensor, layout).clone(), layout, dense_like(tensor), ledger)
+    return wrap(piece(tensor, layout).clone(), layout, dense_like(tensor), context)
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -147,7 +147,7 @@ def whole(tensor: Tensor) -> Tensor:
 def gathered(tensor: Tensor, operation: str) -> Tensor:
     """``whole``, counted as a fallback."""
     if isinstance(tensor, DistributedTensor):
-        tensor.ledger.record(operation)
+        tensor.context.record(operation)
     return whole(tensor)
 
 
@@ -165,6 +165,15 @@ def summed(partial: Tensor, group: Group) -> Tensor:
     return total
 
 
+def with_plain_gradient(tensor: Tensor) -> Tensor:
+    """A plain tensor that meets a sharded one must not get a sharded gradient."""
+    if isinstance(tensor, DistributedTensor) or not tensor.requires_grad:
+        return tensor
+    alias = tensor.view_as(tensor)
+    alias.register_hook(whole)
+    return alias
+
+
 def _unwrap(tensor: ShardedTensor) -> Tensor:
     return _Unwrap.apply(tensor) if tracks_grad(tensor) else tensor.local
 
@@ -179,9 +188,9 @@ def _ordered_like(tensor: Tensor, like: Tensor) -> Tensor:
 
 class _Wrap(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, layout: Layout, like: Tensor, ledger: Ledger) -> Tensor:
+    def forward(ctx: Any, local: Tensor, layout: Layout, like: Tensor, context: Context) -> Tensor:
         ctx.layout = layout
-        return wrap(local, layout, like, ledger)
+        return wrap(local, layout, like, context)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -191,7 +200,7 @@ class _Wrap(torch.autograd.Function):
 class _Unwrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
-        ctx.placement = tensor.cut, dense_like(tensor), tensor.ledger
+        ctx.placement = tensor.cut, dense_like(tensor), tensor.context
         return tensor.local.detach()
 
     @staticmethod

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+from surgery._snapshot import Path, Snapshot, describe, follow, set_contents
 from surgery._tree import ATOMS, entries, rebuilt
 from surgery.tiling.phantom import NotParallel
-from surgery.tiling.snapshot import Path, Snapshot, describe, follow, set_contents
 
 
 @dataclass(frozen=True)

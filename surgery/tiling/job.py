@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from surgery._snapshot import Snapshot
 from surgery._tree import find, replace
 from surgery.comm.agreement import digest, gather_numbers, gather_text, generators_of
 from surgery.comm.group import Group
@@ -17,7 +18,6 @@ from surgery.tiling.phantom import NotParallel
 from surgery.tiling.playback import Results, assemble, compute
 from surgery.tiling.rehearsal import Handler, Script, rehearse
 from surgery.tiling.schedule import Schedule
-from surgery.tiling.snapshot import Snapshot
 
 T = TypeVar("T")
 

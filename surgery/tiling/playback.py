@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from surgery._snapshot import Snapshot
 from surgery.layers.conv import AXIS as WIDTH
 from surgery.sharding.region import region
 from surgery.sharding.tensor import whole
@@ -14,7 +15,6 @@ from surgery.tiling.phantom import NotParallel, allowing_phantoms
 from surgery.tiling.rehearsal import Blank, Call, Handler, Script, inputs_of
 from surgery.tiling.schedule import Schedule
 from surgery.tiling.sharing import in_order_of
-from surgery.tiling.snapshot import Snapshot
 
 #: Tensors by the index of the call that made them and their position in its ``made``.
 Results = dict[tuple[int, int], Tensor]

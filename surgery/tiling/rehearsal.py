@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from surgery._meta import Geometry
+from surgery._snapshot import Path, Snapshot, describe, follow
 from surgery._torch import OpOverload, without_dispatch_modes
 from surgery._tree import find, map_operands
 from surgery.tiling.effects import Effects
 from surgery.tiling.phantom import NeedsValues, NotParallel, Origin, Phantom
-from surgery.tiling.snapshot import Path, Snapshot, describe, follow
 from surgery.tiling.tracer import Observed, Tracer
 
 #: Called in place of the per-tile method, with that method and its arguments.

@@ -1,14 +1,24 @@
-"""Scaled dot-product attention."""
-
-from typing import Any
+"""Scaled dot-product attention, and ``nn.MultiheadAttention``."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surgery.sharding.rules.common import broadcast_piece, nonempty, on_piece
-from surgery.sharding.table import Call, rule
-from surgery.sharding.tensor import ShardedTensor, piece, shared
+from surgery._torch import opened
+from surgery._tree import map_operands
+from surgery.comm.collectives import tracks_grad
+from surgery.comm.kernels import Kernel, fused_kernel
+from surgery.sharding.attention.grid import AttentionGrid
+from surgery.sharding.attention.masks import causal_mask
+from surgery.sharding.attention.reshard import Reshard, attention_like
+from surgery.sharding.attention.ring import ring_attention
+from surgery.sharding.attention.ulysses import ulysses_attention
+from surgery.sharding.layout import Layout
+from surgery.sharding.pieces import broadcast_piece, largest, nonempty, on_piece
+from surgery.sharding.table import SUBSTITUTES, Call, rule
+from surgery.sharding.tensor import ShardedTensor, piece, shared, with_plain_gradient, wrap
+
+SUBSTITUTES[F.multi_head_attention_forward] = opened(F.multi_head_attention_forward)
 
 
 @rule(F.scaled_dot_product_attention)
@@ -20,31 +30,100 @@ def attention(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    **options: Any,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor | None:
-    """Each rank attends with its own queries. If the tokens are sharded, it fetches all keys and values."""
-    if not isinstance(query, ShardedTensor) or dropout_p or call.out.shape[:-1] != query.shape[:-1]:
+    if dropout_p:
+        # Only torch's own steps draw torch's own noise. On the CPU they all have rules; a fused kernel gathers.
+        args, kwargs = map_operands(with_plain_gradient, call.args, call.kwargs)
+        out: Tensor = call.func(*args, **kwargs)
+        return out
+    if (cut := _query_cut(query, key, value)) is None or call.out.shape[:-1] != query.shape[:-1]:
         return None
-    layout, ndim = query.cut, query.ndim
-    if layout.dim == ndim - 2:
-        key, value = shared(key, layout.group), shared(value, layout.group)
-        if is_causal:
-            rows = layout.at(0).take(torch.arange(layout.size, device=query.device))
-            attn_mask, is_causal = rows[:, None] >= torch.arange(key.size(-2), device=query.device), False
-        elif attn_mask is not None:
-            attn_mask = broadcast_piece(attn_mask, layout, ndim)
-    elif layout.dim < ndim - 2 and key.shape[:-2] == value.shape[:-2] == query.shape[:-2]:
-        key, value = (nonempty(piece(tensor, layout), layout.dim) for tensor in (key, value))
-        if attn_mask is not None:
-            attn_mask = broadcast_piece(attn_mask, layout, ndim)
-    else:
+    query, key, value = map(_autocast, (query, key, value))
+    mask = None if attn_mask is None else _autocast(attn_mask)
+    if not query.dtype == key.dtype == value.dtype or (is_causal and mask is not None):
         return None
 
-    if attn_mask is not None and attn_mask.ndim >= ndim - layout.dim:
-        attn_mask = nonempty(attn_mask, layout.dim - ndim + attn_mask.ndim)
-    local = on_piece(
-        lambda queries: call.func(queries, key, value, attn_mask, 0.0, is_causal, **options),
-        piece(query, layout),
-        layout.dim,
+    grid = call.context.attention
+    if grid is None or not _can_reshard(grid, cut, query, key, value):
+        local = _attend_in_place(cut, query, key, value, mask, is_causal, scale, enable_gqa)
+    else:
+        kernel = _ring_kernel(query, key, value, mask) if grid.ring.size > 1 else None
+        if kernel is None:
+            grid = AttentionGrid.one_row(grid.group)
+        reshard = Reshard(grid, query, key, value, is_causal)
+        cut, mask = reshard.query_cut, None if mask is None else shared(mask, grid.group)
+        if kernel is None:
+            local = ulysses_attention(reshard, mask, is_causal, scale)
+        else:
+            local = ring_attention(reshard, grid, kernel, mask, is_causal, scale)
+    return wrap(local, cut, attention_like(query, value.size(-1)), call.context)
+
+
+def _query_cut(query: Tensor, key: Tensor, value: Tensor) -> Layout | None:
+    """The query's own cut if it can be attended with, or else an even one of its tokens."""
+    tokens = query.ndim - 2
+    if isinstance(query, ShardedTensor):
+        batched_alike = key.shape[:-2] == value.shape[:-2] == query.shape[:-2]
+        if query.cut.dim == tokens or (query.cut.dim < tokens and batched_alike):
+            return query.cut
+    leader = largest([query, key, value])
+    return None if leader is None else Layout.even(leader.cut.group, tokens, query.size(tokens))
+
+
+def _ring_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Kernel | None:
+    """None where the fused kernels can't serve: they broadcast no batch and give a mask no gradient."""
+    if query.ndim > 4 or not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]:
+        return None
+    return None if mask is not None and tracks_grad(mask) else fused_kernel(query, mask)
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    """Cast before the exchange, as autocast would after it."""
+    device = tensor.device.type
+    if torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype(device))
+    return tensor
+
+
+def _can_reshard(grid: AttentionGrid, cut: Layout, query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Keys that every rank has whole, as in cross-attention, are not exchanged."""
+    return (
+        (cut.group, cut.dim, cut.outer) == (grid.group, query.ndim - 2, 1)
+        and query.ndim == key.ndim == value.ndim >= 3
+        and key.size(-3) == value.size(-3)
+        and (isinstance(key, ShardedTensor) or isinstance(value, ShardedTensor))
     )
-    return call.wrap(local, layout)
+
+
+def _attend_in_place(
+    cut: Layout,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    grouped: bool,
+) -> Tensor:
+    """Each rank attends with its own queries. If it is the tokens that are cut, it fetches all keys."""
+    ndim = query.ndim
+    if mask is not None:
+        mask = broadcast_piece(mask, cut, ndim)
+    if cut.dim == ndim - 2:
+        key, value = shared(key, cut.group), shared(value, cut.group)
+        if causal:
+            positions = cut.at(0).take(torch.arange(cut.size, device=query.device))
+            mask, causal = causal_mask(positions, key.size(-2)), False
+    else:
+        key, value = (nonempty(piece(tensor, cut), cut.dim) for tensor in (key, value))
+    if mask is not None and mask.ndim >= ndim - cut.dim:
+        mask = nonempty(mask, cut.dim - ndim + mask.ndim)
+
+    def attend(queries: Tensor) -> Tensor:
+        return F.scaled_dot_product_attention(
+            queries, key, value, mask, 0.0, causal, scale=scale, enable_gqa=grouped
+        )
+
+    return on_piece(attend, piece(query, cut), cut.dim)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from surgery._torch import suggest_memory_format
 from surgery.comm.collectives import Interval
-from surgery.sharding.rules.common import on_piece, pad_dim, per_dim, shared_weights, windowed
+from surgery.sharding.pieces import on_piece, pad_dim, per_dim, shared_weights, windowed
 from surgery.sharding.table import Call, rule
 from surgery.sharding.tensor import ShardedTensor, piece
 

@@ -51,4 +51,4 @@ def dropout(call: Call, x: ShardedTensor, p: float, train: bool | None) -> tuple
 
 
 def _own_piece(noise: Tensor, x: ShardedTensor) -> Tensor:
-    return wrap(x.cut.take(noise).clone(), x.cut, dense_like(noise), x.ledger)
+    return wrap(x.cut.take(noise).clone(), x.cut, dense_like(noise), x.context)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from surgery.sharding.layout import Layout
-from surgery.sharding.rules.common import largest, on_piece
+from surgery.sharding.pieces import largest, on_piece
 from surgery.sharding.table import Call, rule
 from surgery.sharding.tensor import ShardedTensor, piece, whole
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surgery.sharding.rules.common import largest, shared_weights
+from surgery.sharding.pieces import largest, shared_weights
 from surgery.sharding.table import Call, rule
 from surgery.sharding.tensor import ShardedTensor, piece, shared, summed
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from surgery._torch import suggest_memory_format
 from surgery.comm.collectives import all_reduce, widened
 from surgery.sharding.layout import Layout
-from surgery.sharding.rules.common import broadcast_piece, on_piece, shared_weights
+from surgery.sharding.pieces import broadcast_piece, on_piece, shared_weights
 from surgery.sharding.rules.reductions import moments
 from surgery.sharding.table import Call, rule
 from surgery.sharding.tensor import ShardedTensor, piece, shared

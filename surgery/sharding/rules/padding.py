@@ -9,7 +9,7 @@ from torch import Tensor
 
 from surgery._torch import suggest_memory_format
 from surgery.sharding.layout import Layout
-from surgery.sharding.rules.common import on_piece
+from surgery.sharding.pieces import on_piece
 from surgery.sharding.table import Call, rule
 from surgery.sharding.tensor import ShardedTensor, piece
 

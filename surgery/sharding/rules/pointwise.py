@@ -7,7 +7,7 @@ from torch import Tensor
 
 from surgery._torch import OpOverload, written_tensors
 from surgery._tree import map_operands, operands
-from surgery.sharding.rules.common import broadcast_piece, largest
+from surgery.sharding.pieces import broadcast_piece, largest
 from surgery.sharding.table import Call
 from surgery.sharding.tensor import ShardedTensor, whole, wrap
 
@@ -49,7 +49,7 @@ def pointwise(call: Call, *args: Any, **kwargs: Any) -> Any:
         return leader
     if isinstance(local, Tensor):
         return call.wrap(local, layout)
-    return tuple(wrap(part, layout, like, call.ledger) for part, like in zip(local, outs))
+    return tuple(wrap(part, layout, like, call.context) for part, like in zip(local, outs))
 
 
 def _spans(tensor: Tensor, shape: torch.Size) -> bool:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from surgery._tree import map_operands
 from surgery.comm.collectives import Interval
-from surgery.sharding.rules.common import on_piece, per_dim, windowed
+from surgery.sharding.pieces import on_piece, per_dim, windowed
 from surgery.sharding.table import Call, rule
 from surgery.sharding.tensor import ShardedTensor, piece
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from surgery._tree import map_operands
 from surgery.comm.collectives import all_gather, widened
 from surgery.sharding.layout import Layout
-from surgery.sharding.rules.common import largest, nonempty, on_piece
+from surgery.sharding.pieces import largest, nonempty, on_piece
 from surgery.sharding.table import Call, rule
 from surgery.sharding.tensor import ShardedTensor, piece, summed, whole, wrap
 
@@ -69,6 +69,7 @@ def _dims(call: Call, ndim: int) -> list[int]:
     aten.index_select.default,
     aten.index_add.default,
     aten._softmax.default,
+    aten._safe_softmax.default,
     aten._softmax_backward_data.default,
     aten._log_softmax.default,
     aten._log_softmax_backward_data.default,
@@ -86,7 +87,7 @@ def along_other_dims(call: Call, *args: Any, **kwargs: Any) -> Any:
     def result(local: Tensor, like: Tensor) -> Tensor:
         dim = layout.dim if like.ndim == ndim else layout.dim - sum(dim < layout.dim for dim in dims)
         return wrap(
-            local.narrow(dim, 0, layout.lengths[layout.group.rank]), layout.at(dim), like, call.ledger
+            local.narrow(dim, 0, layout.lengths[layout.group.rank]), layout.at(dim), like, call.context
         )
 
     args, kwargs = map_operands(operand, args, kwargs)

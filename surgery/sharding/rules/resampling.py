@@ -15,7 +15,7 @@ from torch import Tensor
 
 from surgery._torch import without_dispatch_modes
 from surgery.comm.collectives import Interval, widened
-from surgery.sharding.rules.common import on_piece, per_dim, windowed
+from surgery.sharding.pieces import on_piece, per_dim, windowed
 from surgery.sharding.table import Call, rule
 from surgery.sharding.tensor import ShardedTensor, piece, summed
 

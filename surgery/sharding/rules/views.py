@@ -20,7 +20,7 @@ aten = torch.ops.aten
 
 
 def _view_of(x: ShardedTensor, local: Tensor, layout: Layout, like: Tensor) -> ShardedTensor:
-    return ShardedTensor(local, layout, like, x.ledger, x.memory)
+    return ShardedTensor(local, layout, like, x.context, x.memory)
 
 
 def _held_by(holder: int, x: ShardedTensor, local: Tensor | None, like: Tensor) -> ShardedTensor:
@@ -102,7 +102,7 @@ def view(call: Call, x: ShardedTensor, *_: Any) -> Tensor | None:
     if source == x.cut and _viewable(x, like):
         return _view_of(x, x.local.view(local_shape), target, like)
     contiguous = infer(torch.empty_like, (x,), {"memory_format": torch.contiguous_format})
-    copy = wrap(piece(x, source).clone(memory_format=torch.contiguous_format), source, contiguous, x.ledger)
+    copy = wrap(piece(x, source).clone(memory_format=torch.contiguous_format), source, contiguous, x.context)
     viewed = _view_of(copy, copy.local.view(local_shape), target, infer(Tensor.view, (copy, like.shape), {}))
     return Replica(x, copy).view(viewed, like) if call.func.is_view else viewed
 

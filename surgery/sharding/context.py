@@ -1,19 +1,25 @@
-"""Counting the operations that had to gather."""
+"""What a sharded tensor knows of the model that it travels through."""
 
 import inspect
 from collections import Counter
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from torch import nn
 
+if TYPE_CHECKING:
+    from surgery.sharding.attention.grid import AttentionGrid
+
 
 @dataclass(eq=False)
-class Ledger:
+class Context:
     """Counts fallback gathers by module path and operation, or refuses them if ``strict``."""
 
     model: nn.Module | None = None
     gathers: Counter[tuple[str, str]] = field(default_factory=Counter)
     strict: bool = False
+    #: How to attend over sharded tokens. By default each rank fetches all keys and values.
+    attention: "AttentionGrid | None" = None
 
     def record(self, operation: str) -> None:
         if self.strict:

@@ -1,0 +1,49 @@
+"""Where a sharding pass hands plain tensors back."""
+
+from collections.abc import Sequence
+
+from torch import nn
+
+from surgery.comm.group import Group
+from surgery.rewrite.matching import Selectors, select
+from surgery.rewrite.paths import join
+from surgery.rewrite.plan import Plan
+from surgery.sharding.region import Boundary, Unsharded
+
+_ENTRY_POINTS = ("forward", "encode", "decode")
+
+
+def add_boundaries(
+    plan: Plan,
+    axis: str,
+    group: Group,
+    sharding: set[nn.Module],
+    methods: Sequence[str],
+    exclude: Selectors | None,
+) -> None:
+    """Wrap the entry points of every module around one of ``sharding``, and the excluded modules."""
+    around = select(plan.model, lambda _, m: m not in sharding and not sharding.isdisjoint(m.modules()))
+    found = [
+        join(path, name)
+        for path, module in around.items()
+        for name in _ENTRY_POINTS
+        if has_method(module, name)
+    ]
+    for path in dict.fromkeys([*found, *methods]):
+        plan.wrap(path, Boundary(axis, group, path), "returns plain tensors to outside callers")
+    for path, module in select(plan.model, exclude or ()).items():
+        for inner in _outermost_with_forward(path, module):
+            plan.wrap(join(inner, "forward"), Unsharded(axis), "runs on whole tensors")
+
+
+def has_method(module: nn.Module, name: str) -> bool:
+    method = getattr(type(module), name, None)
+    return callable(method) and method is not nn.Module.forward
+
+
+def _outermost_with_forward(path: str, module: nn.Module) -> list[str]:
+    if has_method(module, "forward"):
+        return [path]
+    return [
+        p for name, child in module.named_children() for p in _outermost_with_forward(join(path, name), child)
+    ]

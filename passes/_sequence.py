@@ -1,0 +1,99 @@
+"""What ``ulysses`` and ``ring`` have in common: where the sequence is cut, and on which ranks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from torch import nn
+
+from surgery.comm.group import Group
+from surgery.comm.mesh import Mesh
+from surgery.layers.sequence import AXIS, ShardSequence, parameter_names, without_nesting
+from surgery.passes._boundaries import add_boundaries, has_method
+from surgery.passes._transformers import attention_modules, blocks, sequence_dim
+from surgery.registry import Pass
+from surgery.rewrite.paths import join, resolve_method
+from surgery.rewrite.plan import Plan
+from surgery.sharding.attention.grid import AttentionGrid
+from surgery.sharding.context import Context
+
+
+@dataclass(frozen=True)
+class SequencePass(Pass):
+    """Shards the sequence on entering each block, and says how attention then runs.
+
+    The second such pass on a model wraps the first one's wrappers, and takes over with both axes.
+
+    Args:
+        entry: Dotted paths of the modules or methods whose input is cut, in place of those found.
+        dim: The sequence dim of that input.
+        adjacent: In a hybrid, the axis that gets neighbouring ranks. A ``DeviceMesh`` is used as it is.
+    """
+
+    conflicts = ("patch_conv3d", "vae_tile")
+    label: ClassVar[str]
+
+    entry: str | Sequence[str] | None = None
+    dim: int | None = None
+    adjacent: Literal["ulysses", "ring"] | None = field(default=None, kw_only=True)
+
+    def plan(self, plan: Plan) -> None:
+        passes = [self, *(other for other in plan.earlier if isinstance(other, SequencePass))]
+        if len({other.axes for other in passes}) < len(passes):
+            raise ValueError(f"{self.axes[0]} conflicts with itself: it is already applied")
+        entry, dim, adjacent = (
+            next((value for other in passes if (value := getattr(other, option)) is not None), None)
+            for option in ("entry", "dim", "adjacent")
+        )
+        found = attention_modules(plan.model)
+        attention = plan.find(lambda _, module: module in found)
+        if entry is None:
+            wanted = {*attention.values(), *blocks(plan.model, set(attention.values()))}
+            modules = plan.find(lambda _, module: module in wanted and has_method(module, "forward"))
+            entries = [join(path, "forward") for path in modules]
+        else:
+            entries = [entry] if isinstance(entry, str) else list(entry)
+        if not entries:
+            plan.note("it found no attention; name the module whose input should be cut with entry=")
+            return
+
+        grid = _grid(plan.mesh, {other.axes[0] for other in passes}, adjacent or "ulysses")
+        context = Context(plan.model, plan.report.gathers, plan.strict, grid)
+        owners = set()
+        for path in entries:
+            owner, name = resolve_method(plan.model, path)
+            owners.add(owner)
+            cut_dim = dim if dim is not None else sequence_dim(owner) if isinstance(owner, nn.Module) else -2
+            wrapper = ShardSequence(cut_dim, grid.group, context, path, parameter_names(getattr(owner, name)))
+            plan.wrap(path, wrapper, f"cuts the sequence along dim {cut_dim}")
+            if isinstance(owner, nn.TransformerEncoderLayer):
+                plan.wrap(path, without_nesting, "pads nested tensors")
+        for path in attention:
+            plan.label(path, self.label)
+        add_boundaries(plan, AXIS, grid.group, owners, (), self.exclude)
+        plan.note(
+            f"the sequence is cut into {grid.group.size}: ring={len(grid.rows)} x ulysses={len(grid.rows[0])}"
+        )
+
+
+def _grid(mesh: Mesh, axes: set[str], adjacent: str) -> AttentionGrid:
+    order = [axis for axis in ("ring", "ulysses") if axis in axes]
+    group, parts = mesh.group(*order), mesh.partition(*order)
+    if "ring" not in axes or "ulysses" not in axes:
+        length = group.size if "ring" in axes else 1
+    elif mesh.automatic:  # as square as can be, with ulysses the longer side
+        length = max(n for n in range(1, math.isqrt(group.size) + 1) if group.size % n == 0)
+    else:
+        length = mesh.sizes.get("ring", 1)
+    width = group.size // length
+
+    def rows_of(part: Sequence[int]) -> list[Sequence[int]]:
+        if mesh.given_groups or adjacent == "ulysses":
+            ranks = part if mesh.given_groups else sorted(part)
+            return [ranks[row * width : (row + 1) * width] for row in range(length)]
+        return [sorted(part)[row::length] for row in range(length)]
+
+    ring = group if width == 1 else Group.from_partition([c for part in parts for c in zip(*rows_of(part))])
+    mine = next(part for part in parts if group.ranks[0] in part)
+    return AttentionGrid(group, tuple(tuple(map(group.ranks.index, row)) for row in rows_of(mine)), ring)

@@ -1,0 +1,165 @@
+"""Each device's fused attention, with the log-sum-exp that lets blocks of keys be merged.
+
+Tensors are (batch, heads, tokens, features), not empty, with equal heads and features. A mask has
+four dims, and is boolean (True attends) or additive. ``causal`` aligns the first query and key. For
+a query whose keys are all masked, output and log-sum-exp are undefined. The backward takes the
+output and log-sum-exp over all keys, and gives one block's share of the gradients.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+aten = torch.ops.aten
+
+#: The features are padded to a multiple of this, which the CUDA kernel needs.
+FEATURE_ALIGNMENT = 8
+
+
+class Kernel(NamedTuple):
+    forward: Callable[..., tuple[Tensor, Tensor]]
+    backward: Callable[..., Sequence[Tensor]]
+
+
+def fused_kernel(query: Tensor, mask: Tensor | None) -> Kernel | None:
+    """The kernel for these operands, if their device has one."""
+    device, single = query.device.type, query.dtype != torch.float64
+    if device == "cpu":
+        return Kernel(_cpu_forward, _cpu_backward)
+    if device == "cuda" and single:
+        return Kernel(_cuda_forward, _cuda_backward)
+    if device == "npu" and single and query.size(-1) <= 512 and (mask is None or mask.dtype == torch.bool):
+        return Kernel(_npu_forward, _npu_backward)
+    return None
+
+
+def _additive(mask: Tensor | None, like: Tensor) -> Tensor | None:
+    if mask is None or mask.dtype != torch.bool:
+        return mask
+    return like.new_zeros(mask.shape).masked_fill_(~mask, -torch.inf)
+
+
+def _cpu_forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
+        q, k, v, 0.0, causal, attn_mask=_additive(mask, q), scale=scale
+    )
+    return out, lse
+
+
+def _cpu_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> Sequence[Tensor]:
+    grads: Sequence[Tensor] = aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        grad, q, k, v, out, lse, 0.0, causal, attn_mask=_additive(mask, q), scale=scale
+    )
+    return grads
+
+
+def _cuda_bias(mask: Tensor | None, q: Tensor, k: Tensor) -> Tensor | None:
+    """The kernel wants all four dims, and rows that start at multiples of 16."""
+    if (bias := _additive(mask, q)) is None:
+        return None
+    keys = k.size(2)
+    bias = F.pad(bias.to(q.dtype).expand(*bias.shape[:3], keys), (0, -keys % 16)).contiguous()
+    return bias[..., :keys].expand(*q.shape[:3], keys)
+
+
+def _cuda_forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    bias = _cuda_bias(mask, q, k)
+    out, lse, *_ = aten._scaled_dot_product_efficient_attention(q, k, v, bias, True, 0.0, causal, scale=scale)
+    return out, lse[..., : q.size(2)]
+
+
+def _cuda_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> Sequence[Tensor]:
+    lse = F.pad(lse, (0, -q.size(2) % 32), value=torch.inf).contiguous()
+    grad, out = (tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in (grad, out))
+    no_seed = torch.zeros((), dtype=torch.int64, device="cpu")
+    grads: Sequence[Tensor] = aten._scaled_dot_product_efficient_attention_backward(
+        grad,
+        q,
+        k,
+        v,
+        _cuda_bias(mask, q, k),
+        out,
+        lse,
+        no_seed,
+        no_seed,
+        0.0,
+        [True, True, True, False],
+        causal,
+        scale=scale,
+    )
+    return grads[:3]
+
+
+def _npu_mask(mask: Tensor | None, causal: bool, q: Tensor, k: Tensor) -> Tensor | None:
+    """Here True drops a key, and queries and keys can't be broadcast."""
+    size = q.size(2), k.size(2)
+    if causal:
+        return torch.ones(size, dtype=torch.bool, device=q.device).triu(1)
+    if mask is None:
+        return None
+    batch = q.size(0) if mask.size(1) > 1 else mask.size(0)
+    return (~mask).expand(batch, -1, *size).contiguous()
+
+
+def _npu_forward(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    out, peak, total, *_ = torch.ops.npu.npu_fusion_attention(
+        q, k, v, q.size(1), "BNSD", atten_mask=_npu_mask(mask, causal, q, k), scale=scale
+    )
+    return out, peak[..., 0] + total[..., 0].log()
+
+
+def _npu_backward(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float,
+) -> Sequence[Tensor]:
+    peak = lse[..., None].expand(*lse.shape, 8).contiguous()  # with a sum of 1, this is the log-sum-exp
+    grads: Sequence[Tensor] = torch.ops.npu.npu_fusion_attention_grad(
+        q,
+        k,
+        v,
+        grad,
+        q.size(1),
+        "BNSD",
+        atten_mask=_npu_mask(mask, causal, q, k),
+        softmax_max=peak,
+        softmax_sum=torch.ones_like(peak),
+        attention_in=out,
+        scale_value=scale,
+    )
+    return grads[:3]

@@ -1,0 +1,69 @@
+"""Where a sequence gets sharded."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surgery.comm.group import Group
+from surgery.sharding.context import Context
+from surgery.sharding.layout import Layout
+from surgery.sharding.region import Boundary, active_group, call_with_stand_ins
+from surgery.sharding.tensor import DistributedTensor, shard, whole
+
+#: The region's name. Its group spans the mesh axes ``ring`` and ``ulysses``.
+AXIS = "sequence"
+
+
+@dataclass(frozen=True)
+class ShardSequence:
+    """A method wrapper that shards the method's hidden states along ``dim``, unless they are already.
+
+    They are the first floating-point argument with two dims or more, in the order of ``parameters``.
+    """
+
+    dim: int
+    group: Group
+    context: Context
+    name: str
+    parameters: tuple[str, ...]
+
+    def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if (group := active_group(AXIS)) is None:
+            return Boundary(AXIS, self.group, self.name)(partial(self, method), *args, **kwargs)
+        if group.size == 1:
+            return method(*args, **kwargs)
+        candidates = [*args, *(kwargs.get(name) for name in self.parameters), *kwargs.values()]
+        x = next(
+            (v for v in candidates if isinstance(v, Tensor) and v.is_floating_point() and v.ndim > 1), None
+        )
+        if x is None or isinstance(x, DistributedTensor) or x.is_nested:
+            return method(*args, **kwargs)
+        if not -x.ndim <= self.dim < x.ndim:
+            raise self.context.error(
+                f"the sequence dim is {self.dim}, but the input has shape {tuple(x.shape)}"
+            )
+        if x.size(self.dim) == 1 or not x.numel():  # as in each step of generation
+            return method(*args, **kwargs)
+        cut = Layout.even(group, self.dim % x.ndim, x.size(self.dim))
+        return call_with_stand_ins(method, args, kwargs, [(x, shard(x, cut, self.context))])
+
+
+def parameter_names(method: Callable[..., Any]) -> tuple[str, ...]:
+    return tuple(inspect.signature(method).parameters)
+
+
+def without_nesting(method: Callable[..., Any], src: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Wraps an encoder layer. ``nn.TransformerEncoder``'s fast path feeds it nested tensors, which can't be cut."""
+    if not src.is_nested or (group := active_group(AXIS)) is None or group.size == 1:
+        return method(src, *args, **kwargs)
+    lengths, padded = [len(row) for row in src.unbind()], src.to_padded_tensor(0.0)
+    padding = (
+        torch.arange(padded.size(1), device=src.device) >= torch.tensor(lengths, device=src.device)[:, None]
+    )
+    out = whole(method(padded, src_key_padding_mask=padding))
+    return torch.nested.as_nested_tensor([row[:length] for row, length in zip(out, lengths)])

@@ -1,0 +1,1 @@
+"""Attention over sharded tokens: Ulysses, ring, and the two together."""

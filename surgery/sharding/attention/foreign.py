@@ -1,0 +1,78 @@
+"""Attention kernels other than torch's own."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from surgery._tree import map_operands, operands
+from surgery.sharding.attention.grid import AttentionGrid
+from surgery.sharding.attention.reshard import Reshard, attention_like
+from surgery.sharding.attention.ulysses import attend_by_heads
+from surgery.sharding.table import SUBSTITUTES
+from surgery.sharding.tensor import DistributedTensor, ShardedTensor, shared, whole, wrap
+
+
+def register_attention(
+    kernel: Callable[..., Any],
+    *,
+    sequence_dim: int,
+    heads_dim: int,
+    on_heads: Callable[..., Any] | None = None,
+) -> Callable[..., Any]:
+    """Let an attention kernel run on sharded tokens: each rank calls it on all tokens of some heads.
+
+    Use the function that this returns wherever the model uses ``kernel``. For an operator under
+    ``torch.ops``, registering is enough.
+
+    Args:
+        kernel: Takes query, key and value first, by position. Returns a tensor laid out like the
+            query, or a tuple that starts with one; on sharded tokens the rest of the tuple is None.
+        sequence_dim: The dim of the tokens in these tensors.
+        heads_dim: The dim of the heads.
+        on_heads: Needed if another argument depends on the heads. It is called in place of the kernel
+            as ``on_heads(heads, query, key, value, ...)``, where the slice ``heads`` says which they are.
+    """
+    if sequence_dim == heads_dim:
+        raise ValueError(f"sequence_dim and heads_dim are both {heads_dim}")
+
+    def to_last(tensor: Tensor) -> Tensor:
+        return tensor.movedim((heads_dim, sequence_dim), (-3, -2))
+
+    def from_last(tensor: Tensor) -> Tensor:
+        return tensor.movedim((-3, -2), (heads_dim, sequence_dim))
+
+    @functools.wraps(kernel, updated=())
+    def attend(*args: Any, **kwargs: Any) -> Any:
+        spread = next((t for t in operands(args, kwargs) if isinstance(t, DistributedTensor)), None)
+        if spread is None:
+            return kernel(*args, **kwargs)
+        if len(args) < 3 or not all(isinstance(tensor, Tensor) for tensor in args[:3]):
+            raise spread.context.error(f"{attend.__name__} needs query, key and value first, by position")
+        query, key, value = (
+            to_last(t.settled() if isinstance(t, DistributedTensor) else t) for t in args[:3]
+        )
+        if (leader := next((t for t in (query, key, value) if isinstance(t, ShardedTensor)), None)) is None:
+            args, kwargs = map_operands(whole, args, kwargs)
+            return kernel(*args, **kwargs)
+
+        group = leader.cut.group
+        reshard = Reshard(AttentionGrid.one_row(group), query, key, value, causal=False, split_queries=False)
+        start, stop = reshard.share.heads
+        heads = slice(start, stop) if start < stop else slice(0, 1)  # an idle rank runs one head of zeros
+        rest, options = map_operands(lambda tensor: shared(tensor, group), args[3:], kwargs)
+        result = None
+
+        def run(*tensors: Tensor) -> Tensor:
+            nonlocal result
+            function = kernel if on_heads is None else functools.partial(on_heads, heads)
+            result = function(*map(from_last, tensors), *rest, **options)
+            return to_last(result if isinstance(result, Tensor) else result[0])
+
+        local = attend_by_heads(reshard, run)
+        out = from_last(wrap(local, reshard.query_cut, attention_like(query, local.size(-1)), leader.context))
+        return (out, *[None] * (len(result) - 1)) if isinstance(result, (tuple, list)) else out
+
+    SUBSTITUTES[kernel] = attend
+    return attend

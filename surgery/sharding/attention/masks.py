@@ -1,0 +1,30 @@
+"""Parts of attention masks."""
+
+import torch
+from torch import Tensor
+
+from surgery.comm.collectives import Interval
+
+# In float32, adding a mask value below this wipes out the score.
+_SWAMPING = -(2.0**29)
+
+
+def mask_part(mask: Tensor, dim: int, span: Interval) -> Tensor:
+    """Positions ``span`` along a negative ``dim``, unless the mask is broadcast there."""
+    if mask.ndim < -dim or mask.size(dim) == 1:
+        return mask
+    return mask.narrow(dim, span[0], span[1] - span[0])
+
+
+def causal_mask(positions: Tensor, keys: int) -> Tensor:
+    return positions[:, None] >= torch.arange(keys, device=positions.device)
+
+
+def levelled(query: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    """The same attention, with each row of an additive mask shifted so that its largest value is 0.
+
+    Models mask with values such as ``finfo.min``. A row of only those gives uniform weights, and a
+    log-sum-exp in which the count of keys is lost to rounding.
+    """
+    top = mask.detach().amax(-1, keepdim=True).nan_to_num(neginf=0.0)
+    return query.masked_fill(top < _SWAMPING, 0.0), mask - top
