@@ -6,7 +6,7 @@ from torch import nn
 
 from surgery.comm.group import Group
 from surgery.rewrite.matching import Selectors, select
-from surgery.rewrite.paths import join
+from surgery.rewrite.paths import join, resolve_method
 from surgery.rewrite.plan import Plan
 from surgery.sharding.region import Boundary, Unsharded
 
@@ -30,7 +30,11 @@ def add_boundaries(
         if has_method(module, name)
     ]
     for path in dict.fromkeys([*found, *methods]):
-        plan.wrap(path, Boundary(axis, group, path), "returns plain tensors to outside callers")
+        plan.wrap(
+            path,
+            Boundary(axis, group, path, resolve_method(plan.model, path)[0]),
+            "returns plain tensors to outside callers",
+        )
     for path, module in select(plan.model, exclude or ()).items():
         for inner in _outermost_with_forward(path, module):
             plan.wrap(join(inner, "forward"), Unsharded(axis), "runs on whole tensors")

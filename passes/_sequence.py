@@ -17,6 +17,7 @@ from surgery.rewrite.paths import join, resolve_method
 from surgery.rewrite.plan import Plan
 from surgery.sharding.attention.grid import AttentionGrid
 from surgery.sharding.context import Context
+from surgery.sharding.region import Boundary
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ class SequencePass(Pass):
             owner, name = resolve_method(plan.model, path)
             owners.add(owner)
             cut_dim = dim if dim is not None else sequence_dim(owner) if isinstance(owner, nn.Module) else -2
-            wrapper = ShardSequence(cut_dim, grid.group, context, path, parameter_names(getattr(owner, name)))
+            boundary = Boundary(AXIS, grid.group, path, owner)
+            wrapper = ShardSequence(cut_dim, context, boundary, parameter_names(getattr(owner, name)))
             plan.wrap(path, wrapper, f"cuts the sequence along dim {cut_dim}")
             if isinstance(owner, nn.TransformerEncoderLayer):
                 plan.wrap(path, without_nesting, "pads nested tensors")

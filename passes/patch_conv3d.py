@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 from surgery.layers.conv import AXIS, Sharding, obstacle, patched_class, run_sharded, spatial_dim
 from surgery.passes._boundaries import add_boundaries
@@ -45,7 +46,7 @@ class PatchConv3dPass(Pass):
             elif reason := obstacle(conv):
                 plan.skip(path, reason)
             else:
-                plan.retype(path, patched_class(type(conv)), sharding=sharding)
+                plan.retype(path, patched_class(type_before_parametrizations(conv)), sharding=sharding)
                 patched.add(conv)
                 if "forward" in vars(conv):  # an offload hook, say, which goes past the new class
                     plan.wrap(join(path, "forward"), partial(run_sharded, conv), "shards its input")

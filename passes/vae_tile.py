@@ -1,6 +1,8 @@
 """``vae_tile``: spread the tiles of a decode or an encode over ranks."""
 
+import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -14,6 +16,7 @@ from surgery.tiling.runner import TileRunner
 from surgery.tiling.schedule import AXIS, Ranks
 
 _DEFAULT_TILE = 32
+_SWITCH = re.compile(r"_?(?!no_|disable_)(\w+_)?(tiling|tiled)(_\w+)?|_?(use_|enable_)?tiles?")
 
 
 @register_pass("vae_tile")
@@ -75,11 +78,15 @@ def _mentions_tiles(owner: Any) -> bool:
 
 
 def _switch_tiling_on(plan: Plan, owner: Any) -> None:
-    switches = {name: on for name, on in vars(owner).items() if isinstance(on, bool) and "tiling" in name}
+    switches = {
+        name: on for name, on in vars(owner).items() if isinstance(on, bool) and _SWITCH.fullmatch(name)
+    }
     if any(switches.values()):
         return
-    for path in select(plan.model, lambda _, module: module is owner):
-        if hasattr(owner, "enable_tiling"):
-            plan.configure(path, owner.enable_tiling, "tiling switched on")
-        elif "use_tiling" in switches:
-            plan.configure(path, lambda: setattr(owner, "use_tiling", True), "tiling switched on")
+    path = next(iter(select(plan.model, lambda _, module: module is owner)), "")
+    if callable(enable := getattr(owner, "enable_tiling", None)):
+        plan.configure(path, enable, "tiling switched on")
+    elif len(switches) == 1:
+        plan.configure(path, partial(setattr, owner, *switches, True), "tiling switched on")
+    else:
+        plan.note("no single tiling switch was found, so the model's settings are left as they are")

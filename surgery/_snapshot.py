@@ -1,25 +1,24 @@
 """The state that a call can see and change: its arguments, and the attributes of the model."""
 
+import random
+import sys
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from surgery._torch import HOOK_ATTRIBUTES
-from surgery._tree import ATOMS, Attribute, assign, entries
+from surgery._tree import ATOMS, Attribute, assign, contents
 
 #: The keys that lead from the root to a node.
 Path = tuple[Any, ...]
 Entries = list[tuple[Any, Any]]
 
-
-def contents(node: Any) -> Entries:
-    """What is directly inside ``node``. Unlike ``entries``, this opens modules."""
-    if isinstance(node, nn.Module):
-        return [(Attribute(name), value) for name, value in vars(node).items() if name not in HOOK_ATTRIBUTES]
-    return entries(node)
+_MOST_ARRAY_BYTES = 1 << 16
 
 
 def set_contents(node: Any, new: Entries) -> None:
@@ -49,12 +48,44 @@ def describe(leaf: Any) -> Any:
     return (type(leaf), leaf) if isinstance(leaf, ATOMS) else type(leaf)
 
 
+@dataclass
+class _Opaque:
+    """State that has no entries to walk, and is saved and put back as a whole."""
+
+    name: str
+    get: Callable[[], Any]
+    put: Callable[[Any], Any]
+    summarize: Callable[[Any], Hashable]
+    #: Whether its value may decide which calls a model makes. A generator's is taken not to.
+    steers: bool
+
+    def __post_init__(self) -> None:
+        self.saved = self.get()
+        self.summary = self.summarize(self.saved)
+
+    @staticmethod
+    def of(node: Any) -> "_Opaque | None":
+        name = getattr(node, "__name__", "") if isinstance(node, ModuleType) else type(node).__name__
+        if isinstance(node, torch.Generator):
+            return _Opaque(name, node.get_state, node.set_state, lambda _: None, False)
+        if isinstance(node, set):
+            return _Opaque(name, node.copy, lambda old: (node.clear(), node.update(old)), frozenset, True)
+        if node is random or type(node) is random.Random:
+            return _Opaque(name, node.getstate, node.setstate, tuple, False)
+        if name in ("numpy.random", "RandomState"):
+            return _Opaque(name, node.get_state, node.set_state, lambda s: (s[1].tobytes(), *s[2:]), False)
+        if name == "ndarray" and node.flags.writeable and node.nbytes <= _MOST_ARRAY_BYTES:
+            return _Opaque(name, node.copy, partial(node.__setitem__, ...), type(node).tobytes, True)
+        return None
+
+
 class Snapshot:
     """Everything that can be reached from ``root`` now. Tensors are referred to, not copied.
 
     Attributes:
         signature: Equal for two states that differ only in their tensors' values.
         paths: The path of each object, by its id.
+        iterators: Those that were met. They can't be restored.
     """
 
     def __init__(self, root: Any) -> None:
@@ -62,7 +93,8 @@ class Snapshot:
         self.paths: dict[int, Path] = {}
         self.tensors: list[Tensor] = []
         self._nodes: list[tuple[Any, Entries]] = []
-        self._generators: list[tuple[torch.Generator, Tensor]] = []
+        self._opaque = [_Opaque.of(source) for source in (random, sys.modules.get("numpy.random")) if source]
+        self.iterators: list[Any] = []
         signature: list[Any] = []
         stack: list[tuple[Path, Any]] = [((), root)]
         while stack:
@@ -75,8 +107,11 @@ class Snapshot:
             if isinstance(node, Tensor):
                 self.tensors.append(node)
                 continue
-            if isinstance(node, torch.Generator):
-                self._generators.append((node, node.get_state()))
+            if isinstance(node, Iterator):
+                self.iterators.append(node)
+            elif opaque := _Opaque.of(node):
+                self._opaque.append(opaque)
+                signature.append(opaque.summary if opaque.steers else None)
             self._nodes.append((node, inside := contents(node)))
             for key, value in inside:
                 if isinstance(value, ATOMS):
@@ -100,10 +135,15 @@ class Snapshot:
             set_contents(node, old)
 
     def restore(self) -> None:
-        """Put back the contents of every node, and the state of every generator."""
+        """Put back the contents of every node, and the state of every generator, set and array."""
         self.restore_contents()
-        for generator, state in self._generators:
-            generator.set_state(state)
+        for opaque in filter(None, self._opaque):
+            opaque.put(opaque.saved)
+
+    def opaque_change(self) -> str | None:
+        """The type of a set, an array or a generator, other than torch's, that has changed since."""
+        changed = (o for o in filter(None, self._opaque) if o.summarize(o.get()) != o.summary)
+        return next((o.name for o in changed), None)
 
     def substitute(self, replacements: dict[int, Any]) -> None:
         """Put other objects in place of those with the given ids, in every mutable node."""

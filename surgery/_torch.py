@@ -22,6 +22,8 @@ without_dispatch_modes: Callable[[], Any] = _disable_current_modes
 
 #: Identifies the backward pass that this thread is running, or gives -1.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
+#: The number that the next autograd node will get.
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -30,6 +32,17 @@ HOOK_ATTRIBUTES = frozenset(name for name in vars(nn.Module()) if "hook" in name
 
 #: The attributes in which a module keeps its parameters, buffers and children.
 MEMBER_ATTRIBUTES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+
+
+def running_node_number() -> int:
+    """The number of the autograd node whose backward is running, or -1."""
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else int(node._sequence_nr())
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Call ``callback`` when the running backward pass has finished."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def make_wrapper(cls: type[T], like: Tensor, dtype: torch.dtype, device: torch.device) -> T:

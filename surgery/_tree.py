@@ -5,15 +5,18 @@ distribution, and a sharded tensor left inside one would reach the user.
 """
 
 import copy
-import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator
 from enum import Enum
+from inspect import ismemberdescriptor, isroutine
+from logging import Logger
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from surgery._torch import HOOK_ATTRIBUTES
 
 #: Values that compare by equality and hold nothing.
 ATOMS = (type(None), bool, int, float, complex, str, bytes, Enum, torch.dtype, torch.device, torch.Size)
@@ -26,16 +29,30 @@ class Attribute(NamedTuple):
 
 
 def entries(node: Any) -> list[tuple[Any, Any]]:
-    """The keys and values directly inside ``node``. Tensors, modules and functions have none."""
-    if isinstance(node, (*ATOMS, Tensor, ModuleType)) or callable(node):
+    """The keys and values directly inside ``node``. Tensors, modules and other callables have none."""
+    return [] if callable(node) else _inside(node)
+
+
+def contents(node: Any) -> list[tuple[Any, Any]]:
+    """As ``entries``, but this opens modules and other callable objects, which may hold state too."""
+    if isinstance(node, nn.Module):
+        return [(Attribute(name), value) for name, value in vars(node).items() if name not in HOOK_ATTRIBUTES]
+    if isinstance(node, type) or isroutine(node) or type(node).__module__.startswith("surgery."):
+        return []
+    return _inside(node)
+
+
+def _inside(node: Any) -> list[tuple[Any, Any]]:
+    if isinstance(node, (*ATOMS, Tensor, ModuleType, Logger)):
         return []
     if isinstance(node, (tuple, list, deque)):
         return list(enumerate(node))
     found = list(node.items()) if isinstance(node, dict) else []
-    if hasattr(node, "__dict__"):
-        found += [(Attribute(name), value) for name, value in vars(node).items()]
-    elif dataclasses.is_dataclass(node):
-        found += [(Attribute(f.name), getattr(node, f.name, None)) for f in dataclasses.fields(node)]
+    found += [(Attribute(name), value) for name, value in getattr(node, "__dict__", {}).items()]
+    for cls in type(node).__mro__:
+        if "__slots__" in vars(cls):
+            slots = (name for name, member in vars(cls).items() if ismemberdescriptor(member))
+            found += [(Attribute(name), getattr(node, name)) for name in slots if hasattr(node, name)]
     return found
 
 
@@ -74,9 +91,9 @@ def find(kind: Any, tree: Any) -> Iterator[Any]:
 
 
 def replace(kind: Any, function: Callable[[Any], Any], tree: Any, *, in_place: bool = False) -> Any:
-    """``tree`` with ``function`` applied once to each ``kind``.
+    """``tree`` with ``function`` applied once to each ``kind``. Only the nodes above one are copied.
 
-    Only the nodes above one are copied; with ``in_place``, only those that are tuples.
+    With ``in_place`` only tuples are, and modules are searched too.
     """
     return _replace(kind, function, tree, in_place, {})
 
@@ -84,6 +101,8 @@ def replace(kind: Any, function: Callable[[Any], Any], tree: Any, *, in_place: b
 def _replace(
     kind: Any, function: Callable[[Any], Any], node: Any, in_place: bool, done: dict[int, tuple[Any, Any]]
 ) -> Any:
+    if isinstance(node, ATOMS):
+        return node
     if id(node) in done:
         return done[id(node)][1]
     done[id(node)] = node, node  # holding the node keeps its id from being reused
@@ -91,7 +110,7 @@ def _replace(
         done[id(node)] = node, function(node)
     elif changes := {
         key: new
-        for key, old in entries(node)
+        for key, old in (contents if in_place else entries)(node)
         if (new := _replace(kind, function, old, in_place, done)) is not old
     }:
         if in_place and not isinstance(node, tuple):

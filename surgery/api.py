@@ -58,8 +58,8 @@ def apply_passes(
 
 def undo(model: T) -> T:
     """Take back every pass on ``model`` and on the modules in it, and return it."""
-    for _, step in reversed(history.all_steps(model)):
-        step.revert()
+    while steps := history.all_steps(model):  # a swap that is taken back may uncover more
+        steps[-1][1].revert()
     history.forget_parts(model)
     return model
 
@@ -76,13 +76,15 @@ def parallel_vae_tile(
     decoder: str = "decoder.forward",
     *,
     mesh: MeshLike | None = None,
+    strict: bool = False,
     **options: Any,
 ) -> T:
     """Spread the calls that the method ``decode`` makes to the method ``decoder`` over the ranks.
 
     Short for ``apply_passes(vae, [("vae_tile", {"decode": decode, "decoder": decoder, **options})])``.
     """
-    return apply_passes(vae, [("vae_tile", {"decode": decode, "decoder": decoder, **options})], mesh=mesh)
+    options = {"decode": decode, "decoder": decoder, **options}
+    return apply_passes(vae, [("vae_tile", options)], mesh=mesh, strict=strict)
 
 
 def _module_at(root: Any, path: str) -> nn.Module:

@@ -112,7 +112,7 @@ def run_sharded(conv: Any, forward: Callable[..., Any], /, *args: Any, **kwargs:
     """Call ``forward`` with its first tensor argument cut as ``conv`` wants it."""
     sharding, spatial_dims = conv.sharding, len(conv.kernel_size)
     if active_group(AXIS) is None:
-        boundary = Boundary(AXIS, sharding.group or Group.world(), type(conv).__name__)
+        boundary = Boundary(AXIS, sharding.group or Group.world(), type(conv).__name__, conv)
         return boundary(partial(run_sharded, conv, forward), *args, **kwargs)
     if args and isinstance(args[0], Tensor):
         args = (sharding.apply(args[0], spatial_dims), *args[1:])

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery.comm.group import Group
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
 from surgery.sharding.region import Boundary, active_group, call_with_stand_ins
@@ -27,14 +26,13 @@ class ShardSequence:
     """
 
     dim: int
-    group: Group
     context: Context
-    name: str
+    boundary: Boundary
     parameters: tuple[str, ...]
 
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (group := active_group(AXIS)) is None:
-            return Boundary(AXIS, self.group, self.name)(partial(self, method), *args, **kwargs)
+            return self.boundary(partial(self, method), *args, **kwargs)
         if group.size == 1:
             return method(*args, **kwargs)
         candidates = [*args, *(kwargs.get(name) for name in self.parameters), *kwargs.values()]
@@ -58,7 +56,7 @@ def parameter_names(method: Callable[..., Any]) -> tuple[str, ...]:
 
 
 def without_nesting(method: Callable[..., Any], src: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Wraps an encoder layer. ``nn.TransformerEncoder``'s fast path feeds it nested tensors, which can't be cut."""
+    """Wraps an encoder layer, which the encoder's fast path feeds nested tensors that can't be cut."""
     if not src.is_nested or (group := active_group(AXIS)) is None or group.size == 1:
         return method(src, *args, **kwargs)
     lengths, padded = [len(row) for row in src.unbind()], src.to_padded_tensor(0.0)

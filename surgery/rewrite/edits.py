@@ -6,8 +6,11 @@ from inspect import getattr_static
 from typing import Any, Protocol
 
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
+from surgery._snapshot import Snapshot, set_contents
 from surgery._torch import HOOK_ATTRIBUTES, children
+from surgery._tree import contents
 
 #: Called in place of a method, as ``wrapper(method, *args, **kwargs)``.
 Wrapper = Callable[..., Any]
@@ -52,7 +55,8 @@ class Replace:
 
     def revert(self) -> None:
         self._put(self.old)
-        self.old.training = self.new.training
+        if self.old.training != self.new.training:
+            self.old.train(self.new.training)
         vars(self.new).update(self._own_hooks)
 
     def _put(self, module: nn.Module) -> None:
@@ -72,6 +76,7 @@ class Retype:
     #: The class that the module is not now. A generated one that was kept here could not be pickled.
     other_class: type[nn.Module]
     attributes: dict[str, Any]
+    _generated: Any = None
 
     def apply(self) -> None:
         self._trade_classes()
@@ -83,7 +88,16 @@ class Retype:
         self._trade_classes()
 
     def _trade_classes(self) -> None:
-        self.module.__class__, self.other_class = self.other_class, type(self.module)
+        """A parametrized module has a generated class on top of its own, and that has to stay on top."""
+        current, wanted = type(self.module), self.other_class
+        self.other_class = type_before_parametrizations(self.module)
+        if is_parametrized(self.module):
+            earlier, self._generated = self._generated, current
+            fits = earlier is not None and vars(earlier).keys() == vars(current).keys()
+            wanted = (
+                earlier if fits else type(f"Parametrized{wanted.__name__}", (wanted,), dict(vars(current)))
+            )
+        self.module.__class__ = wanted
 
 
 class Wrap:
@@ -123,32 +137,26 @@ class Wrap:
 
 @dataclass(eq=False)
 class Configure:
-    """Call a function that sets plain attributes on a module or on those inside it."""
+    """Call a function that changes a module's settings, or those of the modules and objects inside it."""
 
     module: nn.Module
     function: Callable[[], object] | None
-    _changed: list[tuple[nn.Module, str, Any]] = field(default_factory=list)
-    _added: list[tuple[nn.Module, str]] = field(default_factory=list)
+    _changes: list[tuple[Any, dict[Any, Any], dict[Any, Any]]] = field(default_factory=list)
 
     def apply(self) -> None:
         function, self.function = self.function, None
         assert function is not None
-        before = [(module, dict(vars(module))) for module in self.module.modules()]
+        before = Snapshot(self.module)
         try:
             function()
         except BaseException:
-            self._note_changes(before)
-            self.revert()
+            before.restore_contents()
             raise
-        self._note_changes(before)
-
-    def _note_changes(self, before: list[tuple[nn.Module, dict[str, Any]]]) -> None:
-        for module, old in before:
-            self._added += [(module, name) for name in vars(module) if name not in old]
-            self._changed += [(module, k, v) for k, v in old.items() if vars(module).get(k, self) is not v]
+        self._changes = [(node, dict(old), dict(new)) for node, old, new in before.changes()]
 
     def revert(self) -> None:
-        for module, name in self._added:
-            vars(module).pop(name, None)
-        for module, name, value in self._changed:
-            vars(module)[name] = value
+        """Only the entries that the function changed go back. The user may have changed others since."""
+        for node, old, new in self._changes:
+            now = {key: value for key, value in contents(node) if key in old or key not in new}
+            undone = {key: value for key, value in old.items() if new.get(key, self) is not value}
+            set_contents(node, list((now | undone).items()))

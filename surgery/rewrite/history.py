@@ -39,8 +39,6 @@ class Step:
 class History:
     """``steps`` were applied to the object itself, and others to its ``parts``, by path."""
 
-    __slots__ = ("parts", "steps")  # without a __dict__, this is not taken for the model's state
-
     def __init__(self) -> None:
         self.steps: list[Step] = []
         self.parts: dict[str, nn.Module] = {}

@@ -35,6 +35,7 @@ class Plan:
         self.model, self.mesh, self.strict, self.earlier = model, mesh, strict, earlier
         self.report = PassReport(name, str(mesh))
         self.edits: list[Edit] = []
+        self._replacements: dict[str, nn.Module] = {}
         self._included = None if include is None else select_subtrees(model, include)
         self._excluded = set() if exclude is None else select_subtrees(model, exclude)
 
@@ -60,6 +61,7 @@ class Plan:
             raise TypeError(f"{path!r} can be replaced by an nn.Module, not by a {type(module).__name__}")
         if old is self.model and old in set(module.modules()):
             raise ValueError("the model can't be replaced by a module that contains it: wrap 'forward'")
+        self._replacements[path] = module
         self._add(Replace(self.model, old, module), path, f"{type(old).__name__} -> {type(module).__name__}")
 
     def retype(self, path: str, new_class: type[nn.Module], **attributes: Any) -> None:
@@ -73,7 +75,7 @@ class Plan:
 
     def wrap(self, path: str, wrapper: Wrapper, description: str = "wrapped") -> None:
         """Have calls of the method at ``path`` go to ``wrapper(method, *args, **kwargs)``."""
-        self._add(Wrap(*resolve_method(self.model, path), wrapper), path, description)
+        self._add(Wrap(*resolve_method(*self._locate(path)), wrapper), path, description)
 
     def configure(self, path: str, function: Callable[[], object], description: str = "configured") -> None:
         """Call ``function``, which may set plain attributes on the module at ``path`` and inside it."""
@@ -91,8 +93,15 @@ class Plan:
         """Add a line to the report."""
         self.report.notes.append(text)
 
+    def _locate(self, path: str) -> tuple[nn.Module, str]:
+        """A path through a module that this plan replaces leads into the new one."""
+        for prefix, module in reversed(self._replacements.items()):
+            if prefix and f"{path}.".startswith(f"{prefix}."):
+                return module, path[len(prefix) + 1 :]
+        return self.model, path
+
     def _module_at(self, path: str) -> nn.Module:
-        if not isinstance(module := resolve(self.model, path), nn.Module):
+        if not isinstance(module := resolve(*self._locate(path)), nn.Module):
             raise ValueError(f"{path!r} is a {type(module).__name__}, not a module")
         return module
 

@@ -7,17 +7,19 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from surgery._torch import backward_id, was_written
+from surgery._torch import after_backward, backward_id, next_node_number, running_node_number, was_written
 from surgery._tree import operands, replace
 from surgery.comm.agreement import lockstep
+from surgery.comm.collectives import tracks_grad
 from surgery.comm.group import Group
-from surgery.sharding.tensor import DistributedTensor, ShardedTensor, whole
+from surgery.sharding.tensor import DistributedTensor, Memory, ShardedTensor, whole
 
 _open: ContextVar[Mapping[str, Group]] = ContextVar("open_regions", default=MappingProxyType({}))
 # Not a context variable, because autograd has threads of its own.
-_reopened: dict[str, tuple[int, Group]] = {}
+_reopened: dict[str, tuple[int, range, Group]] = {}
 
 
 @contextmanager
@@ -30,48 +32,90 @@ def region(axis: str, group: Group) -> Iterator[None]:
         _open.reset(token)
 
 
-def reopen_in_backward(axis: str, group: Group | None) -> None:
-    """Let activation checkpointing recompute with ``group``, until this backward pass sets None or ends."""
-    if group is None:
-        _reopened.pop(axis, None)
-    else:
-        _reopened[axis] = backward_id(), group
-
-
 def active_group(axis: str) -> Group | None:
     if axis in (groups := _open.get()):
         return groups[axis]
-    backward, group = _reopened.get(axis, (None, None))
-    return group if backward == backward_id() else None
+    if axis in _reopened:
+        backward, nodes, group = _reopened[axis]
+        if backward == backward_id() and running_node_number() in nodes:
+            return group
+    return None
 
 
-def unshard(tree: Any) -> Any:
-    """``tree`` with plain tensors in place of sharded ones. A cache in it stays the same object."""
-    return replace(DistributedTensor, whole, tree, in_place=True)
+class Exit:
+    """The end of a region in the autograd graph. Make one as the region opens.
+
+    Activation checkpointing runs parts of a region again in the backward pass, and they must shard as
+    they did. So the region is open again while the backward pass is among the region's nodes.
+    """
+
+    def __init__(self, axis: str, group: Group, owner: Any = None) -> None:
+        self.axis, self.group, self.owner, self.first_node = axis, group, owner, next_node_number()
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        return _Exit.apply(tensor, self) if tracks_grad(tensor) else tensor
+
+    def gather_gradients(self) -> None:
+        """The backward of a user's own ``autograd.Function`` can hand a parameter a sharded gradient."""
+        for parameter in self.owner.parameters() if isinstance(self.owner, torch.nn.Module) else ():
+            if isinstance(parameter.grad, DistributedTensor):
+                parameter.grad = whole(parameter.grad)
+
+
+class _Exit(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, end: Exit) -> Tensor:
+        ctx.end, ctx.nodes = end, range(end.first_node, next_node_number())
+        ctx.save_for_backward(tensor.new_empty(0))
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        _reopened.pop(ctx.end.axis, None)
+        _ = ctx.saved_tensors  # a checkpoint around the whole region recomputes now, on all ranks at once
+        _reopened[ctx.end.axis] = backward_id(), ctx.nodes, ctx.end.group
+        after_backward(ctx.end.gather_gradients)
+        return grad, None
+
+
+def run_in_region(
+    axis: str,
+    group: Group,
+    owner: Any,
+    method: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Call ``method``, then gather what it returns, and what it stored in its arguments and in ``owner``."""
+    with region(axis, group):
+        if group.size == 1:
+            return method(*args, **kwargs)
+        leave, result = Exit(axis, group, owner), method(*args, **kwargs)
+    if not Memory.alive:
+        return result
+    return replace(
+        DistributedTensor, lambda x: leave(whole(x)), (result, args, kwargs, owner), in_place=True
+    )[0]
 
 
 @dataclass(frozen=True)
 class Boundary:
-    """A method wrapper. The outermost one on the stack opens a region and returns plain tensors."""
+    """A wrapper for a method of ``owner``. The outermost one on the stack opens a region."""
 
     axis: str
     group: Group
     name: str
+    owner: Any = None
 
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if active_group(self.axis) is not None:
             return method(*args, **kwargs)
-        if any(isinstance(value, DistributedTensor) for value in (*args, *kwargs.values())):
-            # Activation checkpointing runs part of a region again, after the region has closed.
-            with region(self.axis, self._group_of(args, kwargs)):
+        sharded = next((t for t in operands(args, kwargs) if isinstance(t, ShardedTensor)), None)
+        if sharded is not None and backward_id() != -1:  # a recomputation that no exit led to
+            with region(self.axis, sharded.cut.group):
                 return method(*args, **kwargs)
-        with lockstep(self.name, (args, kwargs), self.group), region(self.axis, self.group):
-            result = method(*args, **kwargs)
-            return unshard(result) if self.group.size > 1 else result
-
-    def _group_of(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Group:
-        groups = (t.cut.group for t in operands(args, kwargs) if isinstance(t, ShardedTensor))
-        return next(groups, self.group)
+        with lockstep(self.name, (args, kwargs), self.group):
+            return run_in_region(self.axis, self.group, self.owner, method, args, kwargs)
 
 
 @dataclass(frozen=True)
@@ -86,11 +130,17 @@ class Unsharded:
 
 
 def call_with_plain_tensors(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Gather the tensor arguments. Lists and dicts are left, as they may be caches that the method updates."""
-    sharded = {
-        id(value): value for value in (*args, *kwargs.values()) if isinstance(value, DistributedTensor)
-    }
-    return call_with_stand_ins(method, args, kwargs, [(x, whole(x).clone()) for x in sharded.values()])
+    """Gather the arguments. Lists and dicts stay the same objects: they may be caches that get updated."""
+    if not Memory.alive:
+        return method(*args, **kwargs)
+    pairs: list[tuple[Tensor, Tensor]] = []
+
+    def gather(tensor: Tensor) -> Tensor:
+        pairs.append((tensor, whole(tensor).clone()))
+        return pairs[-1][1]
+
+    args, kwargs = replace(DistributedTensor, gather, (args, dict(kwargs)), in_place=True)
+    return call_with_stand_ins(method, args, kwargs, pairs)
 
 
 def call_with_stand_ins(

@@ -6,7 +6,8 @@ local tensors, whose gradients are each rank's contribution.
 """
 
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -23,9 +24,14 @@ from surgery.sharding.layout import Layout
 class Memory:
     """What all views of one sharded allocation share."""
 
+    alive: ClassVar["WeakSet[Memory]"] = WeakSet()
+
     writes: int = 0
     #: Whether a view steps along the sharded dim. Its pieces can have gaps that the whole has not.
     stepped: bool = False
+
+    def __post_init__(self) -> None:
+        Memory.alive.add(self)
 
 
 class DistributedTensor(Tensor):

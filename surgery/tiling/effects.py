@@ -46,6 +46,8 @@ class Effects:
     @staticmethod
     def capture(before: Snapshot, result: Any) -> tuple["Effects", list[Tensor]]:
         """The effects of the call that has run since ``before``, and the tensors for the holes."""
+        if kind := before.opaque_change():
+            raise NotParallel(f"a tile's call changes the state of a {kind}, which other ranks can't follow")
         recorder = _Recorder(before)
         effects = Effects(
             recorder.template(result),
@@ -93,7 +95,8 @@ class _Recorder:
             return _NewTensor(len(self.tensors) - 1, describe(value))
         if not (inside := entries(value)) and not isinstance(value, (tuple, list, dict, deque)):
             raise NotParallel(f"a tile's call leaves behind a {type(value).__name__}, which can't be rebuilt")
-        return _NewNode(type(value), self.templates(inside), copy.copy(value))
+        templates = self.templates(inside)
+        return _NewNode(type(value), templates, rebuilt(value, dict(templates)))
 
 
 class _Player:

@@ -12,7 +12,7 @@ from surgery._tree import find, replace
 from surgery.comm.agreement import digest, gather_numbers, gather_text, generators_of
 from surgery.comm.group import Group
 from surgery.layers.conv import AXIS as WIDTH
-from surgery.sharding.region import region
+from surgery.sharding.region import Exit, region
 from surgery.tiling import sharing
 from surgery.tiling.phantom import NotParallel
 from surgery.tiling.playback import Results, assemble, compute
@@ -25,11 +25,17 @@ _MOST_SCRIPTS = 16
 _SUCCEEDED, _GAVE_UP, _FAILED = range(3)
 
 
+class _Escape(BaseException):
+    """Carries a tile's error past the outer method, whose retries would be taken for further calls."""
+
+
 class Job:
-    """Args:
-    handling: Calls a function, as ``handling(handler, function, *args, **kwargs)``, so that the
-        per-tile calls inside go to ``handler``.
-    scripts: Earlier rehearsals by the state that they started from, the latest used last.
+    """The rehearsal and the runs for one set of arguments.
+
+    Args:
+        handling: Calls a function, as ``handling(handler, function, *args, **kwargs)``, so that the
+            per-tile calls inside go to ``handler``.
+        scripts: Earlier rehearsals by the state that they started from, the latest used last.
     """
 
     def __init__(
@@ -57,7 +63,8 @@ class Job:
             if (script := self._scripts.pop(key, None)) is None:
                 with self._restoring():
                     script = rehearse(self.model, self._start, self._runner(method, self.args, self.kwargs))
-            self._scripts[key] = script
+            if all(call.reusable for call in script.calls):
+                self._scripts[key] = script
             if len(self._scripts) > _MOST_SCRIPTS:
                 del self._scripts[next(iter(self._scripts))]
             return script
@@ -66,6 +73,7 @@ class Job:
 
     def run(self, method: Callable[..., Any], script: Script, schedule: Schedule) -> Any:
         """Compute this rank's tiles, share them, and return what ``method`` makes of them all."""
+        leave = Exit(WIDTH, schedule.team)
         token, aliases = sharing.enter(self._gradient_sources(), schedule)
 
         def compute_mine() -> Results:
@@ -85,7 +93,7 @@ class Job:
             schedule,
         )
         try:
-            results = dict(zip(script.needed, shared))
+            results = dict(zip(script.needed, map(leave, shared)))
             return assemble(self.model, script, results, self._runner(method, self.args, self.kwargs))
         except BaseException:
             self._start.restore()
@@ -95,14 +103,26 @@ class Job:
         if not torch.is_grad_enabled():
             return []
         arguments = set(map(id, find(Tensor, (self.args, self.kwargs))))
-        return [t for t in self._start.tensors if t.requires_grad and (t.is_leaf or id(t) in arguments)]
+        tracked = (tensor for tensor in self._start.tensors if tensor.requires_grad and not tensor.is_meta)
+        return [tensor for tensor in tracked if tensor.is_leaf or id(tensor) in arguments]
 
     def _runner(
         self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Callable[[Handler], Any]:
         def run(handler: Handler) -> Any:
-            with region(WIDTH, Group.alone()):  # the ranks are out of step between the calls
-                return self._handling(handler, method, *args, **kwargs)
+            def guarded(*call: Any) -> Any:
+                try:
+                    return handler(*call)
+                except Exception as error:
+                    raise _Escape from error
+
+            try:
+                with region(WIDTH, Group.alone()):  # the ranks are out of step between the calls
+                    return self._handling(guarded, method, *args, **kwargs)
+            except _Escape as escape:
+                error = escape.__cause__
+            assert error is not None
+            raise error
 
         return run
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -98,9 +98,12 @@ class _Grid:
             result = method(*tile_args, **tile_kwargs)
             tiles = [widened(tensor) for tensor in find(Tensor, result)]
             totals = totals or [tile.new_zeros(shape) for tile, shape in zip(tiles, shapes)]
-            weight = down[:, None] * across
             for total, tile in zip(totals, tiles):
-                self._window(row, column, total).add_(tile * weight.to(tile.device, tile.dtype))
+                if (window := self._window(row, column, total)).shape != tile.shape:
+                    raise NotParallel("the last two dims of its result are not its input's, scaled")
+                blends = tile.is_floating_point() or tile.is_complex()
+                weight = down.blend[:, None] * across.blend if blends else down.own[:, None] & across.own
+                window.add_(tile * weight.to(tile.device, tile.dtype))
         blended = iter(totals)
         return replace(Tensor, lambda tensor: next(blended).to(tensor.dtype), result)
 
@@ -115,12 +118,21 @@ class _Grid:
         return tensor[..., row.start * down : row.stop * down, column.start * across : column.stop * across]
 
 
-def _fades(spans: list[range], scale: int) -> list[Tensor]:
-    """Each tile's weights along one dim. They fall linearly towards its ends, and sum to 1 everywhere."""
+class _Fade(NamedTuple):
+    """One tile's weights along one dim. Over all tiles, each kind sums to 1 everywhere."""
+
+    #: Falling linearly towards the tile's ends.
+    blend: Tensor
+    #: For integers, which can't be blended: where this tile has the most weight.
+    own: Tensor
+
+
+def _fades(spans: list[range], scale: int) -> list[_Fade]:
     length = len(spans[0]) * scale
     positions = torch.arange(length, dtype=torch.float64, device="cpu")
-    tent = torch.minimum(positions + 0.5, length - 0.5 - positions)
-    total = tent.new_zeros(spans[-1].stop * scale)
-    for span in spans:
-        total[span.start * scale : span.stop * scale] += tent
-    return [tent / total[span.start * scale : span.stop * scale] for span in spans]
+    windows = [slice(span.start * scale, span.stop * scale) for span in spans]
+    tents = positions.new_zeros(len(spans), windows[-1].stop)
+    for tent, window in zip(tents, windows):
+        tent[window] = torch.minimum(positions + 0.5, length - 0.5 - positions)
+    blends, owners = tents / tents.sum(0), tents.argmax(0)
+    return [_Fade(blends[index, window], owners[window] == index) for index, window in enumerate(windows)]

@@ -63,6 +63,10 @@ def compute(model: nn.Module, script: Script, schedule: Schedule, run: Callable[
         if effects != call.effects:
             raise NotParallel("what a tile returns or leaves behind depends on tensors' values")
         for position, blank in enumerate(call.made):
+            if isinstance(blank, Tensor) and made[position].grad_fn is not None:
+                raise NotParallel(
+                    "a tile's call leaves behind a tensor made from weights, which needs a gradient"
+                )
             if isinstance(blank, Blank) and (index, position) in needed:
                 made[position] = whole(made[position])
                 results[index, position] = in_order_of(made[position], blank)  # it may be blended in place

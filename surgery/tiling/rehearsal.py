@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from surgery._meta import Geometry
 from surgery._snapshot import Path, Snapshot, describe, follow
-from surgery._torch import OpOverload, without_dispatch_modes
+from surgery._torch import OpOverload, storage_id, without_dispatch_modes
 from surgery._tree import find, map_operands
 from surgery.tiling.effects import Effects
 from surgery.tiling.phantom import NeedsValues, NotParallel, Origin, Phantom
@@ -18,6 +18,8 @@ from surgery.tiling.tracer import Observed, Tracer
 
 #: Called in place of the per-tile method, with that method and its arguments.
 Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+
+_HIDDEN = "a tile's tensors are kept outside the model and the arguments, as by a hook or in a closure"
 
 
 def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
@@ -68,13 +70,23 @@ class Call:
     draws: tuple[Draw, ...]
     cost: int
 
+    @property
+    def reusable(self) -> bool:
+        """Whether it holds for any state of the same shapes. Constants may depend on values."""
+        return all(isinstance(made, Blank) or made.is_meta for made in self.made)
+
     def stand_ins(self, index: int) -> list[Tensor]:
         return [
             Phantom(made.like, made.device, Origin(frozenset([index])))
             if isinstance(made, Blank)
-            else made.clone()
+            else _kept(made)
             for made in self.made
         ]
+
+
+def _kept(constant: Tensor) -> Tensor:
+    """A copy that later writes don't reach. Parameters, which offload hooks swap in, stay themselves."""
+    return constant if isinstance(constant, nn.Parameter) else constant.clone()
 
 
 @dataclass(frozen=True)
@@ -96,17 +108,24 @@ class Script:
 
 def rehearse(model: nn.Module, start: Snapshot, run: Callable[[Handler], Any]) -> Script:
     """``run(handler)`` calls the outer method. The caller restores the state afterwards."""
+    if start.iterators:
+        raise NotParallel(f"it is given a {type(start.iterators[0]).__name__}, which can be read only once")
     rehearsal = _Rehearsal(model, Tracer(start.tensors))
+    caching = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)  # it would keep casts made here, which have no gradient
     try:
         with torch.no_grad(), rehearsal.tracer:
             result = run(rehearsal.handle)
     except NeedsValues:
-        if rehearsal.tracer.call is not None or not rehearsal.calls:
+        if rehearsal.tracer.call is not None or len(rehearsal.tiles) < 2:
             raise
         # The outer method looks at values, as a check on the final video does. If calls
         # follow that point, assembling will meet them and give up.
-        kept = [*rehearsal.returned, *Snapshot(start.root).tensors]
-        return rehearsal.script(kept, None)
+        return rehearsal.script([*rehearsal.returned, *Snapshot(start.root).tensors], None)
+    except (AttributeError, NotImplementedError, TypeError) as error:  # if genuine, it comes again
+        raise NotParallel(f"it can't run on shapes alone ({error!r})") from error
+    finally:
+        torch.set_autocast_cache_enabled(caching)
     shapes = tuple(tensor.shape for tensor in find(Tensor, result))
     return rehearsal.script(Snapshot((start.root, result)).tensors, shapes)
 
@@ -117,32 +136,32 @@ class _Rehearsal:
         self.calls: list[Call] = []
         self.returned: list[Tensor] = []
         self._made: list[Sequence[Tensor]] = []
-        self._tiles: list[set[int]] = []
+        self.tiles: list[set[int]] = []
         # A video has many tiles and frames but few distinct states, so few calls need to be traced.
         self._seen: dict[Hashable, tuple[Call, list[int]]] = {}
 
     def handle(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.tracer.skipped_a_draw:
+            raise NotParallel("it draws noise for one tile's result before it computes the next")
         index, root = len(self.calls), (self.model, args, kwargs)
         before = Snapshot(root)
         origins = [self.tracer.origin_of(tensor) for tensor in before.tensors]
         key = before.signature, tuple(origin is None for origin in origins)
         if key in self._seen:
             call, positions = self._seen[key]
-            reads = {origins[position] for position in positions}
-            made = call.stand_ins(index)
-            result = call.effects.play(root, made)
         else:
-            self.tracer.call = observed = Observed(index)
-            result = method(*args, **kwargs)
-            self.tracer.call = None
-            call, made = self._record(observed, before, result, inputs_of(args, kwargs))
-            reads = {origin for origin in observed.reads if origin.calls}
-            if reads <= set(origins) and not self._hides_state(observed, made):
-                self._seen[key] = call, [i for i, origin in enumerate(origins) if origin in reads]
+            call, reads = self._trace(index, before, method, args, kwargs)
+            if not reads <= set(origins):
+                raise NotParallel(_HIDDEN)
+            positions = [position for position, origin in enumerate(origins) if origin in reads]
+            if call.reusable:
+                self._seen[key] = call, positions
+        made = call.stand_ins(index)
+        result = call.effects.play(root, made)
 
-        earlier = {other for origin in reads if origin for other in origin.calls}
-        joined = [tile for tile in self._tiles if not tile.isdisjoint(earlier)]
-        self._tiles = [tile for tile in self._tiles if tile.isdisjoint(earlier)] + [{index}.union(*joined)]
+        earlier = {other for at in positions if (origin := origins[at]) for other in origin.calls}
+        joined = [tile for tile in self.tiles if not tile.isdisjoint(earlier)]
+        self.tiles = [tile for tile in self.tiles if tile.isdisjoint(earlier)] + [{index}.union(*joined)]
         self.calls.append(call)
         self._made.append(made)
         self.returned += find(Tensor, result)
@@ -156,30 +175,35 @@ class _Rehearsal:
             for position, tensor in enumerate(made)
             if (origin := self.tracer.origin_of(tensor)) and (origin.read or origin in alive)
         )
-        tiles = tuple(sorted(tuple(sorted(tile)) for tile in self._tiles))
+        tiles = tuple(sorted(tuple(sorted(tile)) for tile in self.tiles))
         return Script(tuple(self.calls), tiles, needed, result_shapes)
 
-    def _record(
-        self, observed: Observed, before: Snapshot, result: Any, inputs: Hashable
-    ) -> tuple[Call, list[Tensor]]:
-        effects, made = Effects.capture(before, result)
-        kept: list[Tensor | Blank] = []
-        for tensor in made:
-            if (origin := self.tracer.origin_of(tensor)) is None:
-                kept.append(tensor.clone())
-            else:
-                origin.calls |= {observed.index}  # it may be a view of an argument
-                kept.append(Blank.of(tensor))
+    def _trace(
+        self,
+        index: int,
+        before: Snapshot,
+        method: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> tuple[Call, set[Origin]]:
+        """Run a call and take it back. Returns it with the earlier calls' tensors that it read."""
+        inputs = {storage_id(tensor) for tensor in find(Tensor, (args, kwargs))}
+        self.tracer.call = observed = Observed(index, inputs)
+        effects, made = Effects.capture(before, method(*args, **kwargs))
+        self.tracer.call = None
+        before.restore_contents()
+        kept = tuple(
+            Blank.of(t) if self.tracer.origin_of(t) or storage_id(t) in inputs else _kept(t) for t in made
+        )
         draws = tuple(_draw(*draw, before) for draw in observed.draws)
+        made.clear()
         observed.draws.clear()
-        return Call(inputs, effects, tuple(kept), draws, observed.cost), made
-
-    def _hides_state(self, observed: Observed, made: list[Tensor]) -> bool:
-        """Whether the call left a tensor where no snapshot looks. Then it must be traced every time."""
-        visible = {self.tracer.origin_of(tensor) for tensor in made}
-        if set(observed.allocations) - visible:
+        if observed.allocations:
             gc.collect()
-        return bool(set(observed.allocations) - visible)
+        if observed.allocations:
+            raise NotParallel(_HIDDEN)
+        call = Call(inputs_of(args, kwargs), effects, kept, draws, observed.cost)
+        return call, {origin for origin in observed.reads if origin.calls}
 
 
 def _draw(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], before: Snapshot) -> Draw:

@@ -14,7 +14,7 @@ from surgery.layers.conv import AXIS as WIDTH
 from surgery.layers.conv import PatchConv
 from surgery.rewrite.edits import Wrap
 from surgery.rewrite.report import PassReport
-from surgery.sharding.region import call_with_plain_tensors, region, unshard
+from surgery.sharding.region import call_with_plain_tensors, run_in_region
 from surgery.tiling.job import Job
 from surgery.tiling.overlap import Overlap
 from surgery.tiling.phantom import NotParallel
@@ -112,8 +112,7 @@ class TileRunner:
         self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], everyone: Group
     ) -> Any:
         """One ordinary run, with all ranks on the width axis."""
-        with region(WIDTH, everyone):
-            return unshard(self._handling(None, method, *args, **kwargs))
+        return run_in_region(WIDTH, everyone, self.model, partial(self._handling, None, method), args, kwargs)
 
     def _with_supplied_tiles(
         self, job: Job, method: Callable[..., Any], script: Script

@@ -12,8 +12,6 @@ from torch import Tensor
 
 from surgery.comm.agreement import gather_numbers
 from surgery.comm.collectives import all_reduce, broadcast
-from surgery.layers.conv import AXIS as WIDTH
-from surgery.sharding.region import reopen_in_backward
 from surgery.tiling.phantom import NotParallel
 from surgery.tiling.rehearsal import Blank
 from surgery.tiling.schedule import Schedule
@@ -62,7 +60,6 @@ class _Enter(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Tensor, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        reopen_in_backward(WIDTH, None)
         if torch.is_grad_enabled():
             raise RuntimeError("vae_tile has no second derivatives: create_graph=True can't be used")
         everyone, leads = ctx.schedule.everyone, ctx.schedule.team.rank == 0
@@ -81,7 +78,6 @@ class _Share(torch.autograd.Function):
         ctx: Any, token: Tensor, leaders: Sequence[int], schedule: Schedule, *results: Tensor | Blank
     ) -> tuple[Tensor, ...]:
         ctx.token, ctx.mine = torch.empty_like(token), [isinstance(result, Tensor) for result in results]
-        ctx.team = schedule.team
         ctx.set_materialize_grads(False)
         shared = []
         for result, leader in zip(results, leaders):
@@ -95,5 +91,4 @@ class _Share(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        reopen_in_backward(WIDTH, ctx.team)
         return ctx.token, None, None, *(grad if mine else None for grad, mine in zip(grads, ctx.mine))

@@ -29,18 +29,20 @@ class Observed:
     """What one per-tile call has done so far."""
 
     index: int
+    #: The storages of its arguments.
+    inputs: set[int]
     #: Elements computed, the measure of its cost.
     cost: int = 0
     reads: set[Origin] = field(default_factory=set)
     draws: list[tuple[OpOverload, tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
     #: Its phantom allocations that are still alive.
     allocations: WeakSet[Origin] = field(default_factory=WeakSet)
-    #: Storages that it built from no input and no weight, such as masks. They hold real values.
+    #: Storages that it built from no input, such as masks and cast weights. They hold real values.
     constants: set[int] = field(default_factory=set)
 
 
 class Tracer(TorchDispatchMode):
-    """Inside a per-tile call nothing is computed but constants. Outside, whatever involves no phantom.
+    """Computes what involves no phantom and, inside a per-tile call, none of that call's inputs.
 
     Args:
         state: The tensors that exist beforehand. The method runs several times, so it may not write to them.
@@ -49,6 +51,8 @@ class Tracer(TorchDispatchMode):
     def __init__(self, state: list[Tensor]) -> None:
         super().__init__()
         self.call: Observed | None = None
+        #: Whether the outer method has drawn noise in the shape of a phantom.
+        self.skipped_a_draw = False
         self._protected = {storage_id(tensor) for tensor in state}
         # Real tensors that a phantom was written into. Holding them keeps their ids from being reused.
         self._tainted: dict[int, tuple[Tensor, Origin]] = {}
@@ -66,7 +70,7 @@ class Tracer(TorchDispatchMode):
                 return decompose(func, args, kwargs)
         tensors, written = list(operands(args, kwargs)), written_tensors(func, args, kwargs)
         if any(isinstance(tensor, DistributedTensor) for tensor in tensors):
-            raise NotParallel("it reads a tensor that an earlier call left sharded")
+            raise NotParallel("it is given a sharded tensor inside a list or an object")
         if not all(map(self._may_write, written)):
             raise NotParallel(f"{func} writes in place to a tensor that outlives one tile")
         origins = [origin for tensor in tensors if (origin := self.origin_of(tensor))]
@@ -74,15 +78,15 @@ class Tracer(TorchDispatchMode):
         if (call := self.call) is None:
             if not origins:
                 return func(*args, **kwargs)
+            self.skipped_a_draw |= _draws(func, args, kwargs)
             for origin in origins:
                 origin.read = True
         elif _draws(func, args, kwargs):
             call.draws.append((func, args, kwargs))
-        elif func is torch.ops.aten.lift_fresh.default or (
-            not origins and all(storage_id(tensor) in call.constants for tensor in tensors)
-        ):
+        elif not origins and call.inputs.isdisjoint(map(storage_id, tensors)):
             result = func(*args, **kwargs)
-            call.constants.update(map(storage_id, operands((result,), {})))
+            if func is torch.ops.aten.lift_fresh.default or not func.is_view:
+                call.constants.update(map(storage_id, operands((result,), {})))
             return result
 
         origin = self._origin_of_result(func, args, written, origins)

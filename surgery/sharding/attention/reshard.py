@@ -82,7 +82,7 @@ class Reshard:
         )
 
     def has_whole_groups(self) -> bool:
-        """Whether this rank's heads are spread equally over its key heads, as kernels for grouped heads assume."""
+        """Whether each of this rank's key heads serves equally many heads, as the kernels assume."""
         (start, stop), group_size = self.share.heads, self.heads // self.key_heads
         return start % group_size == stop % group_size == 0 or start // group_size == (stop - 1) // group_size
 

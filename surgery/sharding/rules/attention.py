@@ -34,7 +34,7 @@ def attention(
     enable_gqa: bool = False,
 ) -> Tensor | None:
     if dropout_p:
-        # Only torch's own steps draw torch's own noise. On the CPU they all have rules; a fused kernel gathers.
+        # Only torch's own steps draw its noise. On the CPU they all have rules; a fused kernel gathers.
         args, kwargs = map_operands(with_plain_gradient, call.args, call.kwargs)
         out: Tensor = call.func(*args, **kwargs)
         return out
