@@ -1,21 +1,31 @@
 """Rewrite PyTorch modules so that unmodified models run across several devices."""
 
-from surgery import passes  # noqa: F401  (registers the built-in passes)
+from surgery import fx, passes
 from surgery.api import apply_passes, parallel_vae_tile, report, undo
 from surgery.comm.world import init
 from surgery.layers.conv import PatchConv3d
+from surgery.layers.reshard import ReshardLayer, all_gather, all_to_all, gather_sequence, split_sequence
 from surgery.registry import Pass, list_passes, register_pass
 from surgery.rewrite.plan import Plan
+from surgery.sharding.attention.foreign import register_attention
 
 __all__ = [
     "Pass",
     "PatchConv3d",
     "Plan",
+    "ReshardLayer",
+    "all_gather",
+    "all_to_all",
     "apply_passes",
+    "fx",
+    "gather_sequence",
     "init",
     "list_passes",
     "parallel_vae_tile",
+    "passes",
+    "register_attention",
     "register_pass",
     "report",
+    "split_sequence",
     "undo",
 ]

@@ -66,9 +66,9 @@ def storage_id(tensor: Tensor) -> int:
         return int(Tensor.untyped_storage(tensor)._cdata)
 
 
-def was_written(tensor: Tensor) -> bool:
-    """Whether a new tensor may have been modified in place. Inference tensors keep no count."""
-    return tensor.is_inference() or tensor._version > 0
+def write_count(tensor: Tensor) -> int | None:
+    """How often a tensor has been modified in place. Inference tensors keep no count."""
+    return None if tensor.is_inference() else tensor._version
 
 
 @cache

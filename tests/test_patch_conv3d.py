@@ -183,6 +183,73 @@ def test_checkpointing_part_of_a_forward(reentrant):
     check_passes(Net(forward, Causal(4), nn.GroupNorm(2, 4)), PASS, video())
 
 
+class CheckpointsItsStart(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.norm, self.second = Causal(4), nn.GroupNorm(2, 4), Causal(4)
+
+    def forward(self, x):
+        return checkpoint(lambda y: self.second(self.norm(self.first(y))), x, use_reentrant=False)
+
+
+@pytest.mark.ranks(2)
+def test_checkpointing_from_the_plain_input():
+    check_passes(CheckpointsItsStart(), PASS, video())
+
+
+class Gate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, gate):
+        ctx.save_for_backward(x, gate)
+        return x * gate
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, gate = ctx.saved_tensors
+        return grad * gate, (grad * x).sum((0, 2, 3), keepdim=True)[0]
+
+
+@pytest.mark.ranks(2)
+def test_a_custom_autograd_function():
+    check_passes(Net(lambda x, holder: Gate.apply(x, holder.table), Positional()), PASS, video())
+
+
+class Streaming(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = Causal(4)
+        self.register_buffer("average", torch.zeros(()))
+
+    def forward(self, x, cache):
+        cache["last"] = self.conv(x) + cache.get("last", 0)
+        self.average = 0.5 * self.average + cache["last"].detach()
+        return self.average * 2, cache
+
+
+@pytest.mark.ranks(2)
+def test_what_a_call_stores_is_plain_afterwards():
+    reference, x = Streaming(), video()
+    model, cache, expected_cache = apply_passes(copy.deepcopy(reference), PASS), {}, {}
+    for _ in range(2):
+        out, returned = model(x, cache)
+        assert_same(out, reference(x, expected_cache)[0])
+        assert returned is cache
+        assert_same(cache["last"], expected_cache["last"])
+        assert_same(model.state_dict()["average"], reference.average)
+
+
+def test_parametrizations_come_and_go():
+    model, x = nn.Sequential(Causal(4), nn.utils.parametrizations.weight_norm(Causal(4))), video()
+    expected, classes = model(x), [type(conv) for conv in model]
+    assert [type(conv) for conv in undo(apply_passes(model, PASS))] == classes
+    apply_passes(model, PASS)
+    nn.utils.parametrizations.weight_norm(model[0])
+    nn.utils.parametrize.remove_parametrizations(model[1], "weight")
+    assert all(isinstance(conv, PatchConv3d) for conv in model)
+    assert_same(undo(model)(x), expected)
+    assert not any(isinstance(conv, PatchConv3d) for conv in model)
+
+
 @pytest.mark.ranks(3)
 def test_statistics_keep_their_precision():
     model = Net(lambda x, norm: norm(x + 1000), nn.GroupNorm(2, 4))

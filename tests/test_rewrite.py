@@ -88,6 +88,21 @@ def test_a_swap_keeps_sharing_hooks_and_mode():
     assert len(seen) == 3 and model.first.training
 
 
+@dataclass(frozen=True)
+class Bypass(Pass):
+    def plan(self, plan):
+        plan.replace("block", nn.Identity())
+        plan.wrap("block.forward", lambda method, x: method(x) + 1)
+
+
+def test_a_swapped_out_module_comes_back_as_it_should():
+    model = build()
+    apply_passes(model.block, ["patch_conv3d"])
+    assert apply_passes(model, [Bypass()])(torch.tensor(2.0)) == 3
+    undo(model.eval())
+    assert type(model.block[0]) is nn.Conv3d and not any(module.training for module in model.modules())
+
+
 def test_the_root_can_be_swapped():
     model = nn.ReLU()
     assert type(apply_passes(model, ["gelu", "scale"])) is nn.GELU and model(torch.tensor(10.0)) == 20

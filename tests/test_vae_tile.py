@@ -1,6 +1,7 @@
 """``vae_tile`` on small models that tile, and keep caches, in different ways."""
 
 import copy
+import random
 from collections import namedtuple
 from dataclasses import dataclass
 from itertools import pairwise
@@ -8,8 +9,9 @@ from itertools import pairwise
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same, check_passes, counted, rank
+from helpers import assert_same, assert_same_run, check_passes, counted, outputs_and_gradients, rank
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from surgery import apply_passes, parallel_vae_tile, report, undo
 from surgery.tiling.overlap import Overlap
@@ -136,20 +138,109 @@ def test_a_cache_that_goes_through_the_caller():
     assert last_call(model) == "6 tiles on tile=3 x width=1"
 
 
+class Remember:
+    """A cache that is neither a module nor a plain container."""
+
+    __slots__ = ("count", "last")
+
+    def __call__(self, x):
+        self.last, self.count = x + self.last, self.count + 1
+        return self.last * self.count
+
+    def reset(self):
+        self.last = self.count = 0
+
+
 @pytest.mark.ranks(2)
-def test_a_cache_in_a_closure():
-    hidden = []
-
-    def remember(x):
-        hidden.append(x + hidden[-1] if hidden else x)
-        return hidden[-1].clone()
-
-    model = Tiler(Decoder(remember))
-    model.decoder.forward = lambda x: remember(model.decoder.conv(x))
-    model.reset = hidden.clear
+def test_a_cache_in_a_callable_object():
+    model = Tiler(Decoder(Remember()))
+    model.reset = lambda: (model.decoder.extra.reset(), Tiler.reset(model))
     expected = model.decode(z := latent())
     assert_same(apply_passes(model, PASS, strict=True).decode(z), expected)
     assert last_call(model) == "6 tiles on tile=2 x width=1"
+
+
+def in_a_closure(model):
+    hidden = []
+    model.decoder.extra = lambda x: hidden.append(x + hidden[-1] if hidden else x) or hidden[-1]
+    model.reset = lambda: (hidden.clear(), Tiler.reset(model))
+
+
+def in_a_set(model):
+    model.seen = set()
+    model.decoder.extra = lambda x: x * len(model.seen) + (model.seen.add(1) or 0)
+    model.reset = lambda: (model.seen.clear(), Tiler.reset(model))
+
+
+def in_an_iterator(model):
+    model.decoder.extra = lambda x: x * next(model.gains)
+    model.reset = lambda: (setattr(model, "gains", iter([1, 2, 3])), Tiler.reset(model))
+
+
+def in_pythons_generator(model):
+    model.decoder.extra = lambda x: x * random.random()
+
+
+def in_noise_between_tiles(model):
+    model.decode = lambda z: torch.cat([F.dropout(model.decoder(t, 0)) for t in z.split(4, -1)], -1)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "hide", [in_a_closure, in_a_set, in_an_iterator, in_pythons_generator, in_noise_between_tiles]
+)
+def test_state_that_other_ranks_cannot_follow(hide):
+    hide(model := Tiler())
+    z = latent()
+
+    def decode():
+        random.seed(0)
+        torch.manual_seed(0)
+        return model.decode(z)
+
+    expected = decode()
+    apply_passes(model, PASS)
+    with pytest.warns(RuntimeWarning, match="could not spread"):
+        assert_same(decode(), expected)
+
+
+@pytest.mark.ranks(2)
+def test_pythons_generator_in_the_outer_method():
+    model, z = Tiler(), latent()
+    model.decode = lambda z: Tiler.decode(model, z.roll(k := random.randrange(24), -1)).roll(-k, -1)
+    random.seed(0)
+    expected = model.decode(z)
+    random.seed(0)
+    assert_same(apply_passes(model, PASS, strict=True).decode(z), expected)
+
+
+@pytest.mark.ranks(2)
+def test_a_retry_in_the_outer_method_does_not_hide_a_failure():
+    failures = [MemoryError("no room")] * (rank() == 0)
+
+    def explode(x):
+        if failures and type(x) is torch.Tensor:
+            raise failures.pop()
+        return x
+
+    def patient(tile):
+        try:
+            return model.decoder(tile, 0)
+        except MemoryError:
+            return model.decoder(tile, 0)
+
+    model = Tiler(Decoder(explode))
+    model.decode = lambda z: torch.cat([patient(tile) for tile in z.split(4, -1)], -1)
+    with pytest.raises((MemoryError, RuntimeError), match="no room"):
+        apply_passes(model, PASS).decode(latent())
+
+
+@pytest.mark.ranks(3)
+def test_checkpointing_the_whole_call_with_an_idle_rank():
+    model = Tiler()
+    model.run = lambda z: checkpoint(model.decode, z, use_reentrant=False)
+    expected = outputs_and_gradients(model, [z := latent(8)], "run")
+    assert_same_run(outputs_and_gradients(apply_passes(model, PASS, strict=True), [z], "run"), expected)
 
 
 @pytest.mark.ranks(3)
@@ -274,6 +365,20 @@ def test_a_bare_decoder_is_tiled_around_its_own_forward():
     actual, mine = counted(parallel_vae_tile(model, "forward", "forward"), z)
     assert_same(actual, expected)
     assert mine < 0.6 * everything
+
+
+def test_integer_results_are_not_blended():
+    model, z = Plain(), latent(70, 41)
+    model.decode = lambda z: (model.net(z) * 50).to(torch.int16)
+    expected = model.decode(z)
+    actual = parallel_vae_tile(model, "decode", "net", strict=True).decode(z)
+    assert last_call(model).startswith("6 tiles") and (actual - expected).abs().max() <= 1
+
+
+@pytest.mark.parametrize("switch", ["tiled", "use_tiling", "enable_tiling", "use_spatial_tiling"])
+def test_a_tiling_switch_of_any_usual_name(switch):
+    setattr(model := Tiler(), switch, False)
+    assert getattr(apply_passes(model, PASS), switch) and not getattr(undo(model), switch)
 
 
 def test_supplied_tiles_cover_every_length():

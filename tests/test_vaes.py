@@ -87,13 +87,18 @@ def test_modes(mode, passes):
         model, latent = model.bfloat16(), latent.bfloat16()
     if mode == "channels_last":
         latent = latent.contiguous(memory_format=torch.channels_last_3d)
-    with (
-        torch.inference_mode(mode == "inference_mode"),
-        torch.no_grad(),
-        torch.autocast("cpu", enabled=mode == "autocast"),
-    ):
-        expected = model.decode(latent).sample
-        actual = surgery.apply_passes(model, passes, strict=True).decode(latent).sample
+
+    def decode():
+        with (
+            torch.inference_mode(mode == "inference_mode"),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=mode == "autocast"),
+        ):
+            return model.decode(latent).sample
+
+    expected = decode()
+    surgery.apply_passes(model, passes, strict=True)
+    actual = decode()
     assert actual.dtype == expected.dtype
     assert (actual - exact).abs().max() <= 2 * (expected - exact).abs().max() + 1e-4
 
@@ -189,3 +194,22 @@ def test_cpu_offload_hooks_work_before_and_after():
         actual, mine = counted(surgery.undo(model), pixels)
         assert_same(actual, expected)
         assert mine == everything
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("hooks", ["offload", "layerwise casting"])
+def test_tiles_beside_hooks_that_move_weights(hooks):
+    from accelerate import cpu_offload
+
+    model, latent, _ = build("sd")
+    model.tile_latent_min_size, model.tile_sample_min_size = 4, 8
+    model.enable_tiling()
+    if hooks == "offload":
+        cpu_offload(model, torch.device("cpu"))
+    else:
+        model.enable_layerwise_casting(torch.bfloat16, torch.float32)
+    expected, everything = counted(model.decode, latent)
+    actual, mine = counted(surgery.apply_passes(model, ["vae_tile"], strict=True).decode, latent)
+    assert_same(actual, expected)
+    assert mine < 0.75 * everything
+    assert_same(counted(surgery.undo(model).decode, latent)[0], expected)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery._torch import after_backward, backward_id, next_node_number, running_node_number, was_written
+from surgery._torch import after_backward, backward_id, next_node_number, running_node_number, write_count
 from surgery._tree import operands, replace
 from surgery.comm.agreement import lockstep
 from surgery.comm.collectives import tracks_grad
@@ -156,6 +156,6 @@ def call_with_stand_ins(
         **{name: copies.get(id(value), value) for name, value in kwargs.items()},
     )
     for original, copy in pairs:
-        if copy.memory.writes if isinstance(copy, ShardedTensor) else was_written(copy):
+        if copy.memory.writes if isinstance(copy, ShardedTensor) else write_count(copy) != 0:
             original.copy_(whole(copy))
     return result

@@ -108,8 +108,7 @@ class Script:
 
 def rehearse(model: nn.Module, start: Snapshot, run: Callable[[Handler], Any]) -> Script:
     """``run(handler)`` calls the outer method. The caller restores the state afterwards."""
-    if start.iterators:
-        raise NotParallel(f"it is given a {type(start.iterators[0]).__name__}, which can be read only once")
+    _refuse_iterators(start)
     rehearsal = _Rehearsal(model, Tracer(start.tensors))
     caching = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # it would keep casts made here, which have no gradient
@@ -144,7 +143,7 @@ class _Rehearsal:
         if self.tracer.skipped_a_draw:
             raise NotParallel("it draws noise for one tile's result before it computes the next")
         index, root = len(self.calls), (self.model, args, kwargs)
-        before = Snapshot(root)
+        _refuse_iterators(before := Snapshot(root))
         origins = [self.tracer.origin_of(tensor) for tensor in before.tensors]
         key = before.signature, tuple(origin is None for origin in origins)
         if key in self._seen:
@@ -204,6 +203,11 @@ class _Rehearsal:
             raise NotParallel(_HIDDEN)
         call = Call(inputs_of(args, kwargs), effects, kept, draws, observed.cost)
         return call, {origin for origin in observed.reads if origin.calls}
+
+
+def _refuse_iterators(state: Snapshot) -> None:
+    if state.iterators:
+        raise NotParallel(f"it is given a {type(state.iterators[0]).__name__}, which can be read only once")
 
 
 def _draw(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], before: Snapshot) -> Draw:

@@ -25,8 +25,8 @@ def linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None = None
 
 @rule(aten.mm.default, aten.bmm.default)
 def product(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    """The larger sharded factor stays where it is. In hand-written attention that gathers the keys."""
-    leader = largest([a, b])
+    """A left factor that is cut by rows stays, as queries do in attention; else the larger one does."""
+    leader = a if isinstance(a, ShardedTensor) and a.cut.dim == a.ndim - 2 else largest([a, b])
     assert leader is not None
     layout, rows, columns = leader.cut, a.ndim - 2, a.ndim - 1
     if layout.dim < rows:
