@@ -73,7 +73,8 @@ class VaeTilePass(Pass):
 
 def _mentions_tiles(owner: Any) -> bool:
     """Whether it has a setting or a method for tiling. Some inherit a switch that only raises."""
-    names = {*dir(owner)} - {"enable_tiling", "disable_tiling"}
+    inherited = {name for name in ("enable_tiling", "disable_tiling") if callable(getattr(owner, name, None))}
+    names = {*dir(owner)} - inherited
     return any({"tile", "tiles", "tiled", "tiling"} & {*name.lower().split("_")} for name in names)
 
 
@@ -87,6 +88,6 @@ def _switch_tiling_on(plan: Plan, owner: Any) -> None:
     if callable(enable := getattr(owner, "enable_tiling", None)):
         plan.configure(path, enable, "tiling switched on")
     elif len(switches) == 1:
-        plan.configure(path, partial(setattr, owner, *switches, True), "tiling switched on")
+        plan.configure(path, partial(setattr, owner, next(iter(switches)), True), "tiling switched on")
     else:
         plan.note("no single tiling switch was found, so the model's settings are left as they are")

@@ -69,7 +69,7 @@ class _Opaque:
         if isinstance(node, torch.Generator):
             return _Opaque(name, node.get_state, node.set_state, lambda _: None, False)
         if isinstance(node, set):
-            return _Opaque(name, node.copy, lambda old: (node.clear(), node.update(old)), frozenset, True)
+            return _Opaque(name, node.copy, partial(_refill, node), frozenset, True)
         if node is random or type(node) is random.Random:
             return _Opaque(name, node.getstate, node.setstate, tuple, False)
         if name in ("numpy.random", "RandomState"):
@@ -77,6 +77,11 @@ class _Opaque:
         if name == "ndarray" and node.flags.writeable and node.nbytes <= _MOST_ARRAY_BYTES:
             return _Opaque(name, node.copy, partial(node.__setitem__, ...), type(node).tobytes, True)
         return None
+
+
+def _refill(target: set[Any], members: set[Any]) -> None:
+    target.clear()
+    target.update(members)
 
 
 class Snapshot:

@@ -161,7 +161,7 @@ def _type_checks_answered() -> Iterator[None]:
             raise TraceError("forward checks the type of a computed value")
         return issubclass(Tensor, kinds)
 
-    builtins.isinstance = checked  # type: ignore[assignment]
+    builtins.isinstance = checked
     try:
         yield
     finally:

@@ -179,7 +179,7 @@ class _RingAttention(torch.autograd.Function):
         outputs, lses, queries = (saved[index * count : (index + 1) * count] for index in range(3))
         query_grads = [_wide_zeros(query) for query in queries]
         grads = tuple(grad.contiguous() for grad in grads)
-        arriving = None
+        arriving: Callable[[], Sequence[Tensor]] = list
         for step, keys, values in route.steps(saved[3 * count :]):
             block_grads = [_wide_zeros(block) for block in (*keys, *values)]
             for pair in route.pairs(step):
@@ -200,8 +200,7 @@ class _RingAttention(torch.autograd.Function):
                     else:
                         pair.columns(total).index_add_(1, route.key_head_index, widened(part))
             # A block's gradient follows it round the ring, and one more hop brings it home.
-            for total, earlier in zip(block_grads, arriving() if arriving else ()):
+            for total, earlier in zip(block_grads, arriving()):
                 total.add_(earlier)
             arriving = route.pass_on(block_grads, step)
-        assert arriving is not None
         return None, *(grad.to(queries[0].dtype) for grad in (*query_grads, *arriving()))
