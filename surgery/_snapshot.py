@@ -5,12 +5,13 @@ import sys
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from operator import is_
 from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from surgery._tree import ATOMS, Attribute, assign, contents
 
@@ -84,56 +85,94 @@ def _refill(target: set[Any], members: set[Any]) -> None:
     target.update(members)
 
 
+class _Node:
+    """A container as it was."""
+
+    def __init__(self, node: Any) -> None:
+        self.node, self.contents = node, contents(node)
+        self._table = vars(node) if isinstance(node, nn.Module) else node if type(node) is dict else None
+        self._keys, self._values = list(self._table or ()), list((self._table or {}).values())
+
+    def new_contents(self) -> Entries | None:
+        """None if they are as they were."""
+        table = self._table
+        if table is not None and list(table) == self._keys and all(map(is_, table.values(), self._values)):
+            return None  # the usual answer, at a fraction of the cost
+        old, new = self.contents, contents(self.node)
+        same = len(new) == len(old) and all(k == key and _same(a, b) for (k, a), (key, b) in zip(old, new))
+        return None if same else new
+
+
 class Snapshot:
     """Everything that can be reached from ``root`` now. Tensors are referred to, not copied.
 
+    With a ``base``, it covers that earlier snapshot too, but walks only what has changed there since.
+    A model is large and changes little from call to call.
+
     Attributes:
-        signature: Equal for two states that differ only in their tensors' values.
-        paths: The path of each object, by its id.
-        iterators: Those that were met. They can't be restored.
+        signature: Equal for two states that differ only in their tensors' values, given equal bases.
+        paths: The path of each object, by its id, for ``follow(snapshot.root, path)``.
+        tensors: Those that the walk met.
+        iterators: Those that the walk met. They can't be restored.
     """
 
-    def __init__(self, root: Any) -> None:
-        self.root = root
-        self.paths: dict[int, Path] = {}
+    def __init__(self, root: Any, base: "Snapshot | None" = None) -> None:
+        self.root = root if base is None else base.root_with(root)
+        self.paths: dict[int, Path] = {} if base is None else dict(base._numbers)
         self.tensors: list[Tensor] = []
-        self._nodes: list[tuple[Any, Entries]] = []
-        self._opaque = [_Opaque.of(source) for source in (random, sys.modules.get("numpy.random")) if source]
         self.iterators: list[Any] = []
-        signature: list[Any] = []
-        stack: list[tuple[Path, Any]] = [((), root)]
+        self._objects: list[Any] = []
+        self._nodes: dict[int, _Node] = {} if base is None else dict(base._nodes)
+        sources = (random, sys.modules.get("numpy.random")) if base is None else base._opaque_nodes
+        self._opaque_nodes: list[Any] = [source for source in sources if source is not None]
+
+        starts: list[tuple[Path, Any]] = [((), root)]
+        if base is not None:
+            starts = [((1,), root), *((self.paths[id(node)], node) for node, _, _ in base.changes())]
+        signature = self._walk(starts)
+        self._opaque = [opaque for node in self._opaque_nodes if (opaque := _Opaque.of(node))]
+        self.signature = (*signature, *(opaque.summary for opaque in self._opaque if opaque.steers))
+
+    def _walk(self, starts: list[tuple[Path, Any]]) -> list[Any]:
+        self.paths.update((id(node), path) for path, node in starts)
+        stack, signature = list(starts), [*(path for path, _ in starts)]
         while stack:
             path, node = stack.pop()
-            if id(node) in self.paths:
-                signature.append(self.paths[id(node)])
-                continue
-            self.paths[id(node)] = path
+            self._objects.append(node)
             signature.append(describe(node))
             if isinstance(node, Tensor):
                 self.tensors.append(node)
                 continue
+            saved = _Node(node)
+            if not isinstance(node, tuple):
+                self._nodes[id(node)] = saved
             if isinstance(node, Iterator):
                 self.iterators.append(node)
-            elif opaque := _Opaque.of(node):
-                self._opaque.append(opaque)
-                signature.append(opaque.summary if opaque.steers else None)
-            self._nodes.append((node, inside := contents(node)))
-            for key, value in inside:
+            elif not isinstance(node, (dict, tuple, nn.Module)) and _Opaque.of(node):
+                self._opaque_nodes.append(node)
+            for key, value in saved.contents:
                 if isinstance(value, ATOMS):
                     signature.append((key, type(value), value))
-                else:
-                    signature.append(key)
-                    stack.append(((*path, key), value))
-        self.signature = tuple(signature)
+                    continue
+                signature.append((key, self.paths.get(id(value))))
+                if id(value) not in self.paths:
+                    self.paths[id(value)] = (*path, key)
+                    stack.append((self.paths[id(value)], value))
+        return signature
+
+    @cached_property
+    def _numbers(self) -> dict[int, Path]:
+        return {id(node): (0, number) for number, node in enumerate(self._objects)}
+
+    def root_with(self, root: Any) -> Any:
+        """Where the paths of a snapshot of ``root`` with this base start."""
+        return self._objects, root
 
     def changes(self) -> Iterator[tuple[Any, Entries, Entries]]:
         """Each node whose contents have changed since, with the old and the new contents."""
-        for node, old in self._nodes:
-            new = contents(node)
-            if len(new) != len(old) or not all(
-                k == key and _same(a, b) for (k, a), (key, b) in zip(old, new)
-            ):
-                yield node, old, new
+        for saved in self._nodes.values():
+            if (new := saved.new_contents()) is not None:
+                yield saved.node, saved.contents, new
 
     def restore_contents(self) -> None:
         for node, old, _ in list(self.changes()):
@@ -142,21 +181,20 @@ class Snapshot:
     def restore(self) -> None:
         """Put back the contents of every node, and the state of every generator, set and array."""
         self.restore_contents()
-        for opaque in filter(None, self._opaque):
+        for opaque in self._opaque:
             opaque.put(opaque.saved)
 
     def opaque_change(self) -> str | None:
         """The type of a set, an array or a generator, other than torch's, that has changed since."""
-        changed = (o for o in filter(None, self._opaque) if o.summarize(o.get()) != o.summary)
+        changed = (o for o in self._opaque if o.summarize(o.get()) != o.summary)
         return next((o.name for o in changed), None)
 
     def substitute(self, replacements: dict[int, Any]) -> None:
         """Put other objects in place of those with the given ids, in every mutable node."""
-        for node, old in self._nodes:
-            if not isinstance(node, tuple):
-                for key, value in old:
-                    if id(value) in replacements:
-                        assign(node, key, replacements[id(value)])
+        for saved in self._nodes.values():
+            for key, value in saved.contents:
+                if id(value) in replacements:
+                    assign(saved.node, key, replacements[id(value)])
 
 
 def _same(a: Any, b: Any) -> bool:

@@ -8,9 +8,10 @@ import copy
 from collections import deque
 from collections.abc import Callable, Iterator
 from enum import Enum
-from inspect import ismemberdescriptor, isroutine
+from functools import lru_cache
+from inspect import ismemberdescriptor
 from logging import Logger
-from types import ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from surgery._torch import HOOK_ATTRIBUTES
 
 #: Values that compare by equality and hold nothing.
 ATOMS = (type(None), bool, int, float, complex, str, bytes, Enum, torch.dtype, torch.device, torch.Size)
+_CLOSED = (Tensor, *ATOMS, type, FunctionType, MethodType, ModuleType, Logger)
 
 
 class Attribute(NamedTuple):
@@ -28,32 +30,34 @@ class Attribute(NamedTuple):
     name: str
 
 
+_attribute = lru_cache(maxsize=4096)(Attribute)
+
+
 def entries(node: Any) -> list[tuple[Any, Any]]:
     """The keys and values directly inside ``node``. Tensors, modules and other callables have none."""
-    return [] if callable(node) else _inside(node)
+    return [] if callable(node) else contents(node)
 
 
 def contents(node: Any) -> list[tuple[Any, Any]]:
     """As ``entries``, but this opens modules and other callable objects, which may hold state too."""
-    if isinstance(node, nn.Module):
-        return [(Attribute(name), value) for name, value in vars(node).items() if name not in HOOK_ATTRIBUTES]
-    if isinstance(node, type) or isroutine(node) or type(node).__module__.startswith("surgery."):
-        return []
-    return _inside(node)
-
-
-def _inside(node: Any) -> list[tuple[Any, Any]]:
-    if isinstance(node, (*ATOMS, Tensor, ModuleType, Logger)):
-        return []
     if isinstance(node, (tuple, list, deque)):
         return list(enumerate(node))
+    if isinstance(node, nn.Module):
+        return [
+            (_attribute(name), value) for name, value in vars(node).items() if name not in HOOK_ATTRIBUTES
+        ]
+    if type(node) is dict:
+        return list(node.items())
+    if isinstance(node, _CLOSED) or type(node).__module__.startswith("surgery."):
+        return []
     found = list(node.items()) if isinstance(node, dict) else []
-    found += [(Attribute(name), value) for name, value in getattr(node, "__dict__", {}).items()]
-    for cls in type(node).__mro__:
-        if "__slots__" in vars(cls):
-            slots = (name for name, member in vars(cls).items() if ismemberdescriptor(member))
-            found += [(Attribute(name), getattr(node, name)) for name in slots if hasattr(node, name)]
-    return found
+    found += [(_attribute(name), value) for name, value in getattr(node, "__dict__", {}).items()]
+    return found + [(_attribute(name), getattr(node, name)) for name in slots_of(node) if hasattr(node, name)]
+
+
+def slots_of(node: Any) -> list[str]:
+    classes = (cls for cls in type(node).__mro__ if "__slots__" in vars(cls))
+    return [name for cls in classes for name, member in vars(cls).items() if ismemberdescriptor(member)]
 
 
 def assign(node: Any, key: Any, value: Any) -> None:

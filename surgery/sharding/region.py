@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
@@ -91,11 +92,11 @@ def run_in_region(
         if group.size == 1:
             return method(*args, **kwargs)
         leave, result = Exit(axis, group, owner), method(*args, **kwargs)
-    if not Memory.alive:
-        return result
-    return replace(
-        DistributedTensor, lambda x: leave(whole(x)), (result, args, kwargs, owner), in_place=True
-    )[0]
+    gather = partial(replace, DistributedTensor, lambda x: leave(whole(x)), in_place=True)
+    result = gather((result, args, kwargs))[0]
+    if Memory.alive:  # searching a large model takes a while
+        gather(owner)
+    return result
 
 
 @dataclass(frozen=True)

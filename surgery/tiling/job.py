@@ -49,7 +49,7 @@ class Job:
     ) -> None:
         self.model, self.args, self.kwargs, self.everyone = model, args, kwargs, everyone
         self._handling, self._scripts = handling, scripts
-        self._start = Snapshot((model, args, kwargs, generators_of((args, kwargs))))
+        self._start = self._snapshot(args, kwargs)
 
     def script(self, method: Callable[..., Any], variant: str = "") -> Script:
         """The script of ``method``, the same on every rank."""
@@ -62,7 +62,7 @@ class Job:
         def find_script() -> Script:
             if (script := self._scripts.pop(key, None)) is None:
                 with self._restoring():
-                    script = rehearse(self.model, self._start, self._runner(method, self.args, self.kwargs))
+                    script = rehearse(self._start, self._runner(method, self.args, self.kwargs))
             if all(call.reusable for call in script.calls):
                 self._scripts[key] = script
             if len(self._scripts) > _MOST_SCRIPTS:
@@ -80,7 +80,10 @@ class Job:
             args, kwargs = replace(Tensor, lambda t: aliases.get(id(t), t), (self.args, self.kwargs))
             with self._restoring():
                 self._start.substitute(aliases)
-                results = compute(self.model, script, schedule, self._runner(method, args, kwargs))
+                start = self._snapshot(args, kwargs) if aliases else self._start
+                if start.signature != self._start.signature:
+                    raise NotParallel("an argument that needs a gradient is also kept on the model")
+                results = compute(start, script, schedule, self._runner(method, args, kwargs))
             sharing.check_fenced(list(results.values()), token)
             return results
 
@@ -94,10 +97,13 @@ class Job:
         )
         try:
             results = dict(zip(script.needed, map(leave, shared)))
-            return assemble(self.model, script, results, self._runner(method, self.args, self.kwargs))
+            return assemble(self._start, script, results, self._runner(method, self.args, self.kwargs))
         except BaseException:
             self._start.restore()
             raise
+
+    def _snapshot(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Snapshot:
+        return Snapshot((self.model, args, kwargs, generators_of((args, kwargs))))
 
     def _gradient_sources(self) -> list[Tensor]:
         if not torch.is_grad_enabled():

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from surgery._snapshot import Snapshot
 from surgery.layers.conv import AXIS as WIDTH
@@ -47,17 +47,17 @@ def _skip(call: Call, root: Any, tensors: list[Tensor]) -> Any:
     return call.effects.play(root, tensors)
 
 
-def compute(model: nn.Module, script: Script, schedule: Schedule, run: Callable[[Handler], Any]) -> Results:
+def compute(start: Snapshot, script: Script, schedule: Schedule, run: Callable[[Handler], Any]) -> Results:
     """The needed results of the calls that are this rank's."""
     mine = {index for tile, calls in enumerate(script.tiles) if schedule.is_mine(tile) for index in calls}
     needed, cursor = set(script.needed), _Cursor(script)
     results: Results = {}
 
     def handle(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        (index, call), root = cursor.advance(args, kwargs), (model, args, kwargs)
+        (index, call), root = cursor.advance(args, kwargs), start.root_with((args, kwargs))
         if index not in mine:
             return _skip(call, root, call.stand_ins(index))
-        before = Snapshot(root)
+        before = Snapshot((args, kwargs), start)
         with allowing_phantoms(False), region(WIDTH, schedule.team):
             effects, made = Effects.capture(before, method(*args, **kwargs))
         if effects != call.effects:
@@ -83,7 +83,7 @@ def compute(model: nn.Module, script: Script, schedule: Schedule, run: Callable[
 
 
 def assemble(
-    model: nn.Module, script: Script, results: Mapping[tuple[int, int], Tensor], run: Callable[[Handler], Any]
+    start: Snapshot, script: Script, results: Mapping[tuple[int, int], Tensor], run: Callable[[Handler], Any]
 ) -> Any:
     """The outer method's result, with every call answered from ``results``."""
     cursor = _Cursor(script)
@@ -91,7 +91,7 @@ def assemble(
     def handle(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         index, call = cursor.advance(args, kwargs)
         tensors = [results.get((index, at), other) for at, other in enumerate(call.stand_ins(index))]
-        return _skip(call, (model, args, kwargs), tensors)
+        return _skip(call, start.root_with((args, kwargs)), tensors)
 
     result = run(handle)
     cursor.finish()

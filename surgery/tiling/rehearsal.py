@@ -106,10 +106,10 @@ class Script:
         return [sum(self.calls[index].cost for index in tile) for tile in self.tiles]
 
 
-def rehearse(model: nn.Module, start: Snapshot, run: Callable[[Handler], Any]) -> Script:
+def rehearse(start: Snapshot, run: Callable[[Handler], Any]) -> Script:
     """``run(handler)`` calls the outer method. The caller restores the state afterwards."""
     _refuse_iterators(start)
-    rehearsal = _Rehearsal(model, Tracer(start.tensors))
+    rehearsal = _Rehearsal(start, Tracer(start.tensors))
     caching = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # it would keep casts made here, which have no gradient
     try:
@@ -130,8 +130,8 @@ def rehearse(model: nn.Module, start: Snapshot, run: Callable[[Handler], Any]) -
 
 
 class _Rehearsal:
-    def __init__(self, model: nn.Module, tracer: Tracer) -> None:
-        self.model, self.tracer = model, tracer
+    def __init__(self, start: Snapshot, tracer: Tracer) -> None:
+        self.start, self.tracer = start, tracer
         self.calls: list[Call] = []
         self.returned: list[Tensor] = []
         self._made: list[Sequence[Tensor]] = []
@@ -142,8 +142,8 @@ class _Rehearsal:
     def handle(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self.tracer.skipped_a_draw:
             raise NotParallel("it draws noise for one tile's result before it computes the next")
-        index, root = len(self.calls), (self.model, args, kwargs)
-        _refuse_iterators(before := Snapshot(root))
+        index, before = len(self.calls), Snapshot((args, kwargs), self.start)
+        _refuse_iterators(before)
         origins = [self.tracer.origin_of(tensor) for tensor in before.tensors]
         key = before.signature, tuple(origin is None for origin in origins)
         if key in self._seen:
@@ -156,7 +156,7 @@ class _Rehearsal:
             if call.reusable:
                 self._seen[key] = call, positions
         made = call.stand_ins(index)
-        result = call.effects.play(root, made)
+        result = call.effects.play(before.root, made)
 
         earlier = {other for at in positions if (origin := origins[at]) for other in origin.calls}
         joined = [tile for tile in self.tiles if not tile.isdisjoint(earlier)]
