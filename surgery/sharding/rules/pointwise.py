@@ -11,12 +11,13 @@ from surgery.sharding.pieces import broadcast_piece, largest
 from surgery.sharding.table import Call
 from surgery.sharding.tensor import ShardedTensor, whole, wrap
 
-# Pointwise operators that torch does not tag as such.
+# Pointwise operators that torch, in some supported release, does not tag as such.
 _UNTAGGED = {
     *("_to_copy", "copy", "fill", "zero", "masked_fill", "floor_divide", "rsub", "complex", "polar"),
     *("empty_like", "zeros_like", "ones_like", "full_like", "_prelu_kernel", "_prelu_kernel_backward"),
     *("hardswish", "hardswish_backward", "hardsigmoid_backward", "hardtanh_backward", "elu_backward"),
-    *("leaky_relu_backward", "mish_backward", "softplus_backward"),
+    *("leaky_relu_backward", "mish_backward", "softplus_backward", "leaky_relu", "elu", "celu", "gelu"),
+    *("hardtanh", "hardsigmoid", "softplus", "mish", "threshold", "hardshrink", "softshrink"),
 }
 
 
