@@ -1,70 +1,131 @@
-"""Time a full-size Wan decode on one rank and on several: python benchmarks/decode.py
+"""Full-size video VAEs with seeded weights, against DistVAE."""
 
-The runs alternate in the same processes, so that a drift in the machine's speed meets both. Each
-rank has one thread, and the outputs are compared before a time counts.
-"""
-
-import argparse
-import statistics
-import time
+from functools import partial
 
 import torch
-from diffusers import AutoencoderKLWan
+import torch.distributed as dist
+from diffusers import AutoencoderKLHunyuanVideo, AutoencoderKLWan
+from harness import (
+    UNTOUCHED,
+    Options,
+    Rival,
+    peaks,
+    placed,
+    race,
+    ratio,
+    run,
+    run_for_memory,
+    show_target,
+    show_times,
+    with_passes,
+)
+from torch import Tensor, nn
 
-import surgery
-from surgery.comm.agreement import gather_numbers
-from surgery.comm.collectives import broadcast
-from surgery.comm.device import synchronize, use_full_precision
-from surgery.comm.group import Group
-from surgery.comm.launch import RankPool
-
-LATENT = (1, 16, 2, 16, 26)
-
-
-def timed_decode(vae: torch.nn.Module, latents: torch.Tensor) -> tuple[torch.Tensor, float]:
-    start = time.perf_counter()
-    video = vae.decode(latents).sample
-    synchronize(video.device)
-    return video, time.perf_counter() - start
-
-
-@torch.no_grad()
-def measure(passes: list[str], repeats: int) -> tuple[list[float], list[float], float]:
-    """This rank's times alone (on the first rank only) and together, and its largest error."""
-    device, world = surgery.init(), Group.world()
-    use_full_precision()
-    torch.manual_seed(0)
-    vae, latents = AutoencoderKLWan().eval().to(device), torch.randn(LATENT).to(device)
-    alone, together, error = [], [], 0.0
-    for _ in range(repeats):
-        if world.rank == 0:
-            expected, seconds = timed_decode(vae, latents)
-            alone.append(seconds)
-        surgery.apply_passes(vae, passes, strict=True)
-        gather_numbers([0], world)  # start together
-        video, seconds = timed_decode(vae, latents)
-        together.append(seconds)
-        surgery.undo(vae)
-        expected = broadcast(expected if world.rank == 0 else torch.empty_like(video), 0, world)
-        error = max(error, ((video - expected).abs().max() / expected.abs().max()).item())
-        assert error < 1e-4, f"wrong result: error {error}"
-    return alone, together, error
+MODELS = {
+    "Wan": (AutoencoderKLWan, (1, 16, 2, 16, 26)),
+    "Hunyuan": (AutoencoderKLHunyuanVideo, (1, 16, 2, 12, 16)),
+}
+TILED_LATENT = (1, 16, 2, 14, 26)
+TILE, TILE_STRIDE = 64, 56
+REWRITES = ("fold_upsample", "fold_padding", "chunk")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--passes", nargs="+", default=["patch_conv3d", "vae_tile"])
-    options = parser.parse_args()
-    with RankPool(options.ranks) as pool:
-        alone, together, errors = zip(*pool.run(measure, options.passes, options.repeats))
-    rows = {"1 rank": alone[0], f"{options.ranks} ranks": [max(times) for times in zip(*together)]}
-    for name, times in rows.items():
-        print(f"{name:8} median {statistics.median(times):5.1f} s of {', '.join(f'{t:.1f}' for t in times)}")
-    one, many = map(statistics.median, rows.values())
-    print(f"speed-up {one / many:.2f}x, error {max(errors):.1e}")
+def load(options: Options, name: str, shape: tuple[int, ...] | None = None) -> tuple[nn.Module, Tensor]:
+    build, default_shape = MODELS[name]
+    vae = build().eval()
+    return placed(vae, options), placed(torch.randn(shape or default_shape), options)
 
 
-if __name__ == "__main__":
-    main()
+def decode(latents: Tensor, vae: nn.Module) -> Tensor:
+    return vae.decode(latents).sample
+
+
+def corner(latents: Tensor) -> Tensor:
+    """A small latent for warming up."""
+    return latents[..., :4, :4]
+
+
+def shard_with_distvae(vae: nn.Module) -> None:
+    from distvae.vae import parallelize_decoder
+
+    parallelize_decoder(vae, None)
+
+
+def tile_with_distvae(vae: nn.Module) -> None:
+    from distvae.vae import sharing, tiled_decode_for
+
+    vae.tiled_decode = tiled_decode_for(vae, *sharing(dist.group.WORLD))
+
+
+DISTVAE = Rival("DistVAE", shard_with_distvae)
+
+
+def speed(options: Options) -> None:
+    for name, (_, shape) in MODELS.items():
+        times = run(_race_sharded, options, name)
+        show_times(f"{name} decode of {shape}, {options.ranks} ranks", times)
+        one, peer, patch, fast = times.values()
+        show_target("vae_fast, speed against DistVAE", ratio(peer, fast), least=1.3)
+        show_target("patch_conv3d, speed against DistVAE", ratio(peer, patch), least=1.0)
+        show_target("patch_conv3d, speed against one rank", ratio(one, patch), least=0.9 * options.ranks)
+
+
+def _race_sharded(options: Options, name: str) -> dict[str, list[float]]:
+    vae, latents = load(options, name)
+    rivals = [UNTOUCHED, DISTVAE, with_passes("patch_conv3d"), with_passes("vae_fast")]
+    return race(vae, partial(decode, latents), rivals, options.repeats, partial(decode, corner(latents)))
+
+
+def rewrites(options: Options) -> None:
+    for name, (_, shape) in MODELS.items():
+        times = run(_race_rewrites, options, name, ranks=1)
+        show_times(f"{name} decode of {shape}, one device", times)
+        one, *_, chunked, _ = times.values()
+        show_target("chunk, time against the untouched model", ratio(chunked, one), most=1.1)
+
+
+def _race_rewrites(options: Options, name: str) -> dict[str, list[float]]:
+    vae, latents = load(options, name)
+    rivals = [UNTOUCHED, *map(with_passes, REWRITES), with_passes("vae_fast")]
+    return race(vae, partial(decode, latents), rivals, options.repeats, partial(decode, corner(latents)))
+
+
+def memory(options: Options) -> None:
+    for name, (_, shape) in MODELS.items():
+        found = {ranks: run_for_memory(_peaks, options, name, ranks=ranks) for ranks in (1, 2, 4)}
+        print(f"\n{name} decode of {shape}, peak above the loaded model on the worst rank")
+        for ranks, rivals in found.items():
+            for rival, used in rivals.items():
+                print(f"  {f'{rival}, {ranks} rank' + 's' * (ranks > 1):52}{used / 1e6:7.0f} MB")
+        one = found[1]["untouched"]
+        show_target("chunk on one device, against untouched", found[1]["chunk"] / one, most=0.7)
+        for ranks, most in (2, 0.55), (4, 0.30):
+            for rival in "patch_conv3d", "vae_fast":
+                show_target(f"{rival} on {ranks} ranks, against one", found[ranks][rival] / one, most=most)
+
+
+def _peaks(options: Options, name: str) -> dict[str, float]:
+    vae, latents = load(options, name)
+    rivals = [UNTOUCHED, with_passes("chunk")]
+    if dist.get_world_size() > 1:
+        rivals = [DISTVAE, with_passes("patch_conv3d"), with_passes("vae_fast")]
+    return peaks(vae, partial(decode, latents), partial(decode, corner(latents)), rivals)
+
+
+def tiles(options: Options) -> None:
+    times = run(_race_tiled, options)
+    show_times(f"Wan decode of {TILED_LATENT} in tiles of {TILE} pixels, {options.ranks} ranks", times)
+    show_target("vae_tile, speed against DistVAE", ratio(times["DistVAE"], times["vae_tile"]), least=1.0)
+    show_target(
+        "first call against later ones", ratio(times["vae_tile, first call"], times["vae_tile"]), most=1.15
+    )
+
+
+def _race_tiled(options: Options) -> dict[str, list[float]]:
+    vae, latents = load(options, "Wan", TILED_LATENT)
+    vae.enable_tiling(TILE, TILE, TILE_STRIDE, TILE_STRIDE)
+    ours = with_passes("vae_tile")
+    fresh = Rival("vae_tile, first call", ours.prepare, fresh=True)
+    rivals = [Rival("DistVAE", tile_with_distvae), fresh, ours, with_passes("vae_fast", "vae_tile")]
+    call = partial(decode, latents)
+    return race(vae, call, rivals, options.repeats, call, expected=call(vae))

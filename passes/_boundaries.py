@@ -1,6 +1,6 @@
 """Where a sharding pass hands plain tensors back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch import nn
 
@@ -10,6 +10,7 @@ from surgery.rewrite.paths import join, resolve_method
 from surgery.rewrite.plan import Plan
 from surgery.sharding.region import Boundary, Unsharded
 
+CONVOLUTIONS = (nn.Conv3d, nn.ConvTranspose3d, nn.Conv2d, nn.ConvTranspose2d)
 _ENTRY_POINTS = ("forward", "encode", "decode")
 
 
@@ -23,18 +24,21 @@ def add_boundaries(
 ) -> None:
     """Wrap the entry points of every module around one of ``sharding``, and the excluded modules."""
     around = select(plan.model, lambda _, m: m not in sharding and not sharding.isdisjoint(m.modules()))
-    found = [
-        join(path, name)
-        for path, module in around.items()
-        for name in _ENTRY_POINTS
-        if has_method(module, name)
-    ]
-    for path in dict.fromkeys([*found, *methods]):
+    for path in dict.fromkeys([*entry_points(around), *methods]):
         plan.wrap(
             path,
             Boundary(axis, group, path, resolve_method(plan.model, path)[0]),
             "returns plain tensors to outside callers",
         )
+    add_exclusions(plan, axis, exclude)
+
+
+def entry_points(modules: Mapping[str, nn.Module]) -> list[str]:
+    """The paths of the methods through which these modules are called."""
+    return [join(path, name) for path, m in modules.items() for name in _ENTRY_POINTS if has_method(m, name)]
+
+
+def add_exclusions(plan: Plan, axis: str, exclude: Selectors | None) -> None:
     for path, module in select(plan.model, exclude or ()).items():
         for inner in _outermost_with_forward(path, module):
             plan.wrap(join(inner, "forward"), Unsharded(axis), "runs on whole tensors")

@@ -8,13 +8,11 @@ from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
 from surgery.layers.conv import AXIS, Sharding, obstacle, patched_class, run_sharded, spatial_dim
-from surgery.passes._boundaries import add_boundaries
+from surgery.passes._boundaries import CONVOLUTIONS, add_boundaries
 from surgery.registry import Pass, register_pass
 from surgery.rewrite.paths import join
 from surgery.rewrite.plan import Plan
 from surgery.sharding.context import Context
-
-_CONVOLUTIONS = (nn.Conv3d, nn.ConvTranspose3d, nn.Conv2d, nn.ConvTranspose2d)
 
 
 @register_pass("patch_conv3d")
@@ -38,9 +36,9 @@ class PatchConv3dPass(Pass):
 
     def plan(self, plan: Plan) -> None:
         dim, group = spatial_dim(self.dim), plan.mesh.group(AXIS)
-        sharding = Sharding(dim, group, Context(plan.model, plan.report.gathers, plan.strict))
+        sharding = Sharding(dim, group, Context(plan.model, plan.report.gathers, plan.strict, defers=True))
         patched = set()
-        for path, conv in plan.find(_CONVOLUTIONS).items():
+        for path, conv in plan.find(CONVOLUTIONS).items():
             if dim == -3 and isinstance(conv, (nn.Conv2d, nn.ConvTranspose2d)):
                 plan.skip(path, "it has no depth")
             elif reason := obstacle(conv):

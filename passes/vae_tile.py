@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from surgery.registry import Pass, register_pass
+from surgery.rewrite.edits import wrapper_of
 from surgery.rewrite.matching import select
 from surgery.rewrite.paths import resolve_method
 from surgery.rewrite.plan import Plan
@@ -30,6 +31,7 @@ class VaeTilePass(Pass):
         tile_size: Cut tiles of at most this many latent positions a side, in place of switching on
             the model's own tiling. A model that has none gets tiles of 32.
         overlap: How many latent positions these tiles share. Default: a quarter of ``tile_size``.
+        progress: Show a progress bar on the first rank.
     """
 
     axes = (AXIS,)
@@ -38,6 +40,7 @@ class VaeTilePass(Pass):
     decoder: str = "decoder.forward"
     tile_size: int | None = None
     overlap: int | None = None
+    progress: bool = False
 
     def __post_init__(self) -> None:
         self._supplied_tiles()
@@ -49,7 +52,7 @@ class VaeTilePass(Pass):
     def plan(self, plan: Plan) -> None:
         owner, name = resolve_method(plan.model, self.decode)
         decoder, _ = resolve_method(plan.model, self.decoder)
-        if TileRunner.wraps(getattr(owner, name)):
+        if wrapper_of(getattr(owner, name), TileRunner):
             raise ValueError(f"vae_tile conflicts with itself: {self.decode!r} is already tiled")
         if isinstance(decoder, nn.Module) and not plan.find(lambda _, module: module is decoder):
             return
@@ -66,7 +69,9 @@ class VaeTilePass(Pass):
             _switch_tiling_on(plan, owner)
             plan.note("the result is that of the model's own tiling, which approximates the untiled result")
 
-        runner = TileRunner(plan.model, self.decode, Ranks(plan.mesh), supplied, plan.report, plan.strict)
+        runner = TileRunner(
+            plan.model, self.decode, Ranks(plan.mesh), supplied, plan.report, plan.strict, self.progress
+        )
         plan.wrap(self.decoder, runner.per_tile, "runs on the rank that owns the tile")
         plan.wrap(self.decode, runner, "spreads its tiles over the ranks")
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from surgery._torch import without_dispatch_modes
 
 _META = torch.device("meta")
+_SCALARS = frozenset({type(None), bool, int, float, str})
 
 
 class Geometry(NamedTuple):
@@ -35,7 +36,7 @@ def infer(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
 
     Results are shared between callers, who must not modify them.
     """
-    return _infer(func, _freeze(args), _freeze(tuple(kwargs.items())))
+    return _infer(func, _freeze(args), tuple(kwargs), *map(_freeze, kwargs.values()))
 
 
 def dense_like(tensor: Tensor) -> Tensor:
@@ -51,29 +52,29 @@ def stride_order(tensor: Tensor) -> list[int]:
 
 
 @lru_cache(maxsize=8192)
-def _infer(func: Callable[..., Any], args: Hashable, kwargs: Hashable) -> Any:
+def _infer(func: Callable[..., Any], args: Hashable, names: tuple[str, ...], *values: Hashable) -> Any:
     # A user's dispatch mode, such as a FLOP counter, must not see this as work.
     with without_dispatch_modes():
         try:
-            return func(*_thaw(args), **dict(_thaw(kwargs)))
+            return func(*_thaw(args), **dict(zip(names, map(_thaw, values))))
         except Exception:
             return None
 
 
 def _freeze(value: Any) -> Any:
+    if (kind := type(value)) in _SCALARS:
+        return kind, value  # 1, 1.0 and True are equal, but promote differently
     if isinstance(value, Tensor):
-        return Geometry.of(value)
+        return value.shape, value.stride(), value.storage_offset(), value.dtype
     if isinstance(value, (list, tuple)):
         return tuple, tuple(map(_freeze, value))
-    if isinstance(value, torch.device):
-        value = _META
-    elif isinstance(value, torch.Generator):
-        value = None
-    return type(value), value  # 1, 1.0 and True are equal, but promote differently
+    if kind is torch.device:
+        return kind, _META
+    return kind, None if kind is torch.Generator else value
 
 
 def _thaw(frozen: Any) -> Any:
-    if isinstance(frozen, Geometry):
-        return frozen.on_meta()
+    if isinstance(frozen[0], torch.Size):
+        return Geometry(*frozen).on_meta()
     kind, value = frozen
     return [_thaw(item) for item in value] if kind is tuple else value

@@ -147,7 +147,7 @@ class Comparison:
 
     def __init__(self, seed, strict=False, grad=True):
         self.rng, self.seed, self.grad = random.Random(seed), seed, grad
-        self.context = Context(strict=strict)
+        self.context = Context(strict=strict, defers=True)
         self.leaves, self.values, self.log = [], [], []
         torch.manual_seed(seed)
 

@@ -148,7 +148,7 @@ def part_of(tensor: Tensor, dim: int, held: Interval, part: Interval) -> Tensor:
 
 
 @lru_cache(maxsize=4096)
-def _any_traffic(have: tuple[Interval, ...], want: tuple[Interval, ...]) -> bool:
+def any_traffic(have: tuple[Interval, ...], want: tuple[Interval, ...]) -> bool:
     return any(
         source != target and max(held[0], wanted[0]) < min(held[1], wanted[1])
         for source, held in enumerate(have)
@@ -165,7 +165,7 @@ def _fetch(
     held, wanted = have[group.rank], want[group.rank]
     parts = [overlap(interval, wanted) for interval in have]
     sends = [part_of(local, dim, held, overlap(held, interval)) for interval in want]
-    if _any_traffic(have, want):
+    if any_traffic(have, want):
         received = dict(enumerate(_exchange(sends, [shape_of(part) for part in parts], group)))
     else:
         received = {group.rank: sends[group.rank]}

@@ -1,11 +1,14 @@
 """What differs between CPU, CUDA and NPU."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
+from torch import Tensor
 
 _BACKENDS = {"cuda": "nccl", "npu": "hccl"}
+_UNFOLDED_UP_TO = 20480
 
 
 def accelerator_type() -> str:
@@ -66,6 +69,37 @@ def default_generators(devices: Iterable[torch.device]) -> list[torch.Generator]
         torch.default_generator,
         *(torch.get_device_module(d.type).default_generators[d.index] for d in accelerators),
     ]
+
+
+def block_bytes(device: torch.device) -> int:
+    """The default size of a convolution's blocks.
+
+    On the host it is small enough that the allocator reuses its pages. An accelerator needs large kernels.
+    """
+    return 16 << 20 if device.type == "cpu" else 1 << 30
+
+
+def without_unfolding(convolve: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """``convolve``, kept from the CPU kernel that copies its input once for each tap.
+
+    torch picks that kernel for a video with few channels, frames and rows, however wide it is.
+    """
+
+    def call(x: Tensor, weight: Tensor, *args: Any) -> Tensor:
+        if (
+            x.is_cpu
+            and x.ndim == 5
+            and x.dtype == weight.dtype == torch.float32
+            and x.shape[:4].numel() <= _UNFOLDED_UP_TO < x.numel()
+            and torch.backends.mkldnn.is_available()
+            and torch.backends.mkldnn.enabled
+            and not torch.is_autocast_enabled("cpu")
+            and not torch.is_grad_enabled()
+        ):
+            return convolve(x.to_mkldnn(), weight, *args).to_dense()
+        return convolve(x, weight, *args)
+
+    return call
 
 
 def synchronize(device: torch.device) -> None:

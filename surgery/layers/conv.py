@@ -40,20 +40,20 @@ class Sharding:
 
     dim: int
     group: Group | None = None
-    context: Context = field(default_factory=Context)
+    context: Context = field(default_factory=partial(Context, defers=True))
 
     def apply(self, x: Tensor, spatial_dims: int) -> Tensor:
         """``x`` cut for a convolution. It stays as it is if that will do, or if there is nothing to cut."""
         if isinstance(x, DistributedTensor):
             x = x.settled()
-        group = x.cut.group if isinstance(x, ShardedTensor) else active_group(AXIS)
+        cut = x.cut if isinstance(x, ShardedTensor) and x.cut.group.size > 1 else None
+        group = cut.group if cut else active_group(AXIS)
         if group is None or group.size == 1 or x.ndim <= spatial_dims or not x.numel():
             return x
         dim = x.ndim + self.dim
-        if isinstance(x, ShardedTensor):
-            if keeps_layout(x, spatial_dims) and (x.cut.dim == dim or len(x.cut.holders) > 1):
-                return x
-        elif x.size(dim) == 1:
+        if cut and keeps_layout(cut, x.ndim - spatial_dims) and (cut.dim == dim or len(cut.holders) > 1):
+            return x
+        if not cut and x.size(dim) == 1:
             return x
         return shard(x, Layout.even(group, dim, x.size(dim)), self.context)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from inspect import getattr_static
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
@@ -11,6 +11,8 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 from surgery._snapshot import Snapshot, set_contents
 from surgery._torch import HOOK_ATTRIBUTES, children
 from surgery._tree import contents
+
+T = TypeVar("T")
 
 #: Called in place of a method, as ``wrapper(method, *args, **kwargs)``.
 Wrapper = Callable[..., Any]
@@ -133,6 +135,15 @@ class Wrap:
         del vars(self.owner)[self.__name__]
         if self._shadowed is not None and getattr(self.owner, self.__name__, None) != self._shadowed:
             vars(self.owner)[self.__name__] = self._shadowed
+
+
+def wrapper_of(method: Any, kind: type[T]) -> T | None:
+    """The outermost wrapper of that kind on ``method``."""
+    while method is not None:
+        if isinstance(method, Wrap) and isinstance(method.wrapper, kind):
+            return method.wrapper
+        method = getattr(method, "__wrapped__", None)
+    return None
 
 
 @dataclass(eq=False)

@@ -16,17 +16,21 @@ class Context:
     """Counts fallback gathers by module path and operation, or refuses them if ``strict``."""
 
     model: nn.Module | None = None
-    gathers: Counter[tuple[str, str]] = field(default_factory=Counter)
+    #: None for tensors of one rank, where a gather is only a copy.
+    gathers: Counter[tuple[str, str]] | None = field(default_factory=Counter)
     strict: bool = False
     #: How to attend over sharded tokens. By default each rank fetches all keys and values.
     attention: "AttentionGrid | None" = None
+    #: Whether pads, upsamples and concatenations are put off, in case a convolution follows.
+    defers: bool = False
 
     def record(self, operation: str) -> None:
         if self.strict:
             raise self.error(
                 f"{operation} has no rule for this sharded input, and strict=True forbids a gather"
             )
-        self.gathers[self._running_module(), operation] += 1
+        if self.gathers is not None:
+            self.gathers[self._running_module(), operation] += 1
 
     def error(self, message: str) -> RuntimeError:
         return RuntimeError(f"in {self._running_module()}: {message}")

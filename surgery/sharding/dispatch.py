@@ -17,7 +17,7 @@ from surgery._torch import (
 )
 from surgery._tree import map_operands, map_result, operands
 from surgery.sharding.replica import Replica
-from surgery.sharding.rules.pointwise import is_pointwise, pointwise
+from surgery.sharding.rules.pointwise import ELEMENTWISE, elementwise, is_pointwise, pointwise
 from surgery.sharding.table import FUNCTIONS, OPERATORS, SUBSTITUTES, Call, Rule
 from surgery.sharding.tensor import DistributedTensor, ShardedTensor, gathered, whole, with_plain_gradient
 
@@ -25,6 +25,10 @@ aten = torch.ops.aten
 
 # These need the very tensors that they were given.
 _AUTOGRAD_CALLS = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward})
+_QUERIES = frozenset(
+    {Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_contiguous, Tensor.is_floating_point}
+    | {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")}
+)
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _WRITING_OPERATORS = frozenset(
     {"__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__imod__", "__ifloordiv__", "__idiv__"}
@@ -45,16 +49,20 @@ def call_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if (substitute := SUBSTITUTES.get(func)) is not None:
         return substitute(*args, **kwargs)
     with without_torch_function():
+        if func in _QUERIES:
+            return func(*args, **kwargs)
         if (rule := FUNCTIONS.get(func)) is not None:
             return _apply_function_rule(rule, func, args, kwargs)
         if func == _SET_DATA:
-            raise _first(DistributedTensor, args, kwargs).context.error(
+            raise _leader(DistributedTensor, args, kwargs).context.error(
                 "assigning to .data can't involve a sharded tensor: use copy_()"
             )
         if torch.is_grad_enabled() and func not in _AUTOGRAD_CALLS:
             if args and _is_plain(args[0]) and _writes_first_argument(func):
                 return _gather_function(func, args, kwargs)
             args, kwargs = map_operands(with_plain_gradient, args, kwargs)
+        elif func in ELEMENTWISE and (result := elementwise(func, args, kwargs)) is not None:
+            return result
         return func(*args, **kwargs)
 
 
@@ -64,24 +72,30 @@ def call_operator(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any])
         rule = _operator_rule(op)
         if rule is None and is_composite(op):
             return decompose(op, args, kwargs)
-        if torch.Tag.inplace_view in op.tags:
+        if _is_inplace_view(op):
             return _reshape_in_place(op, args, kwargs)
         if op.is_view:
             # Autograd links a view to its base, which it can only do if both are of one kind.
             with torch.inference_mode(args[0].is_inference()), torch.no_grad():
                 result = _apply_operator_rule(rule, op, args, kwargs)
                 return _gather_view(op, args, kwargs) if result is None else result
+        written = [t.memory for t in written_tensors(op, args, kwargs) if isinstance(t, ShardedTensor)]
+        for memory in written:
+            memory.prepare_write()
         result = _apply_operator_rule(rule, op, args, kwargs)
         if result is None:
             result = _gather_operator(op, args, kwargs)
-        for tensor in written_tensors(op, args, kwargs):
-            if isinstance(tensor, ShardedTensor):
-                tensor.memory.writes += 1
+        for memory in written:
+            memory.writes += 1
         return result
 
 
-def _first(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return next((tensor for tensor in operands(args, kwargs) if isinstance(tensor, kind)), None)
+def _leader(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The operand whose context the call runs in: the first, and if possible one whose gathers count."""
+    if args and isinstance(args[0], kind) and args[0].context.gathers is not None:
+        return args[0]
+    candidates = [tensor for tensor in operands(args, kwargs) if isinstance(tensor, kind)]
+    return min(candidates, key=lambda tensor: tensor.context.gathers is None, default=None)
 
 
 def _is_plain(value: Any) -> bool:
@@ -105,7 +119,7 @@ def _apply_function_rule(rule: Rule, func: Any, args: tuple[Any, ...], kwargs: d
     args, kwargs = map_operands(
         lambda t: t.settled() if isinstance(t, DistributedTensor) else t, args, kwargs
     )
-    if (sharded := _first(ShardedTensor, args, kwargs)) is None:
+    if (sharded := _leader(ShardedTensor, args, kwargs)) is None:
         return func(*args, **kwargs)
     out = infer(func, *map_operands(_as_float32_meta, args, kwargs))
     if isinstance(out, Tensor) and out.numel():
@@ -117,7 +131,7 @@ def _apply_function_rule(rule: Rule, func: Any, args: tuple[Any, ...], kwargs: d
 
 def _gather_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], valid: bool = True) -> Any:
     """An invalid call is made before it is counted, so that even ``strict`` shows torch's own error."""
-    context, name = _first(DistributedTensor, args, kwargs).context, func.__name__
+    context, name = _leader(DistributedTensor, args, kwargs).context, func.__name__
     if valid:
         context.record(name)
     args, kwargs = map_operands(whole, args, kwargs)
@@ -125,6 +139,11 @@ def _gather_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], v
     if not valid:
         context.record(name)
     return result
+
+
+@cache
+def _is_inplace_view(op: OpOverload) -> bool:
+    return torch.Tag.inplace_view in op.tags
 
 
 @cache
@@ -144,7 +163,7 @@ def _apply_operator_rule(
     # A kernel's stride order differs between devices, so `view` accepts whatever `reshape` does.
     if (out := infer(aten.reshape.default if op is aten.view.default else op, args, kwargs)) is None:
         return None
-    sharded = _first(ShardedTensor, args, kwargs)
+    sharded = _leader(ShardedTensor, args, kwargs)
     if isinstance(out, Tensor) and not out.numel():  # so no sharded tensor is empty on all ranks
         return torch.empty_like(out, device=kwargs.get("device") or sharded.device)
     return rule(Call(op, args, kwargs, out, sharded.context), *args, **kwargs)
@@ -155,7 +174,7 @@ def _gather_operator(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, An
     copies = {key: whole(tensor) for key, tensor in sharded.items()}
     plain_args, plain_kwargs = map_operands(lambda t: copies.get(id(t), t), args, kwargs)
     result = op(*plain_args, **plain_kwargs)
-    context = next(iter(sharded.values())).context
+    context = _leader(ShardedTensor, args, kwargs).context
     context.record(str(op))
     originals = {}
     for tensor in written_tensors(op, args, kwargs):
@@ -181,8 +200,9 @@ def _reshape_in_place(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, A
     tensor = args[0]
     view = call_operator(_OUT_OF_PLACE[op], args, kwargs) if op in _OUT_OF_PLACE else None
     if not isinstance(view, ShardedTensor):
-        context = _first(ShardedTensor, args, kwargs).context
+        context = _leader(ShardedTensor, args, kwargs).context
         raise context.error(f"{op} can't change a sharded tensor's shape or memory in place")
+    tensor.memory.prepare_write()  # a deferred view of it counts on its shape
     set_geometry(tensor, view)
-    tensor.local, tensor.cut = view.local, view.cut
+    tensor.held, tensor.cut = view.local, view.cut
     return tensor

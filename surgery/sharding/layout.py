@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 
 import torch
@@ -38,33 +39,33 @@ class Layout:
     def period(self) -> int:
         return self.bounds[-1]
 
-    @property
+    @cached_property
     def size(self) -> int:
         """The global size of the dim."""
         return self.outer * self.period
 
-    @property
+    @cached_property
     def intervals(self) -> tuple[Interval, ...]:
         return tuple(pairwise(self.bounds))
 
-    @property
+    @cached_property
     def interval(self) -> Interval:
         """This rank's interval."""
         return self.bounds[self.group.rank], self.bounds[self.group.rank + 1]
 
-    @property
+    @cached_property
     def lengths(self) -> list[int]:
         """Each rank's local size of the dim."""
         return [self.outer * (stop - start) for start, stop in self.intervals]
 
-    @property
+    @cached_property
     def holders(self) -> list[int]:
         """The ranks whose pieces are not empty."""
         return [rank for rank, length in enumerate(self.lengths) if length]
 
     def at(self, dim: int) -> "Layout":
         """The same cut on another dim."""
-        return self if dim == self.dim else replace(self, dim=dim)
+        return self if dim == self.dim else Layout(self.group, dim, self.bounds, self.outer)
 
     def window(self, start: int, length: int) -> "Layout":
         """The layout of ``length`` positions from ``start``. The dim must have one period."""
@@ -95,6 +96,8 @@ class Layout:
 
     def move(self, local: Tensor, target: "Layout") -> Tensor:
         """This rank's piece under ``target``: a rebalance along one dim, or an all-to-all between two."""
+        if target is self:
+            return local
         if self.dim == target.dim:
             return self.fetch(local, target.intervals)
         ranks = range(self.group.size)

@@ -6,14 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery.comm.collectives import Interval
+from surgery.comm.collectives import Interval, tracks_grad
 from surgery.sharding.layout import Layout
 from surgery.sharding.tensor import ShardedTensor, piece, shared
 
 
 def largest(tensors: Iterable[Any]) -> ShardedTensor | None:
     """The sharded tensor that would cost most to move."""
-    return max((t for t in tensors if isinstance(t, ShardedTensor)), key=Tensor.numel, default=None)
+    sharded = (tensor for tensor in tensors if isinstance(tensor, ShardedTensor))
+    return max(sharded, key=lambda tensor: (tensor.cut.group.size, tensor.numel()), default=None)
+
+
+def may_defer(x: ShardedTensor) -> bool:
+    return x.context.defers and not tracks_grad(x)
+
+
+def autocast_dtype(function: Callable[[Tensor], Tensor], x: Tensor) -> torch.dtype:
+    """The dtype of ``function(x)``, if only autocast can change it. It must accept a single element."""
+    if not torch.is_autocast_enabled(x.device.type):
+        return x.dtype
+    return function(torch.zeros([1] * x.ndim, dtype=x.dtype, device=x.device)).dtype
 
 
 def broadcast_piece(tensor: Tensor, layout: Layout, ndim: int) -> Tensor:
@@ -64,8 +76,7 @@ def windowed(
     The outputs are shared out evenly. A rank fetches the inputs ``needs(start, stop)`` for its own,
     and ``compute(inputs, start, stop)`` gives them. An idle rank computes output 0 from zeros.
     """
-    layout = Layout.even(x.cut.group, x.cut.dim, size)
-    wanted = [needs(start, stop) if start < stop else (0, 0) for start, stop in layout.intervals]
+    layout, wanted = shared_out(x.cut, size, needs)
     inputs = x.cut.fetch(piece(x, x.cut), wanted)
     start, stop = layout.interval
     if start < stop:
@@ -74,6 +85,9 @@ def windowed(
     return on_piece(lambda zeros: compute(zeros, 0, 1), inputs, layout.dim, last - first), layout
 
 
-def pad_dim(tensor: Tensor, dim: int, before: int, after: int) -> Tensor:
-    """Add zeros at both ends of one dim."""
-    return torch.constant_pad_nd(tensor, [0, 0] * (tensor.ndim - 1 - dim) + [before, after])
+def shared_out(
+    cut: Layout, size: int, needs: Callable[[int, int], Interval]
+) -> tuple[Layout, list[Interval]]:
+    """An even layout for ``size`` outputs, and the inputs that each rank needs for its own."""
+    layout = Layout.even(cut.group, cut.dim, size)
+    return layout, [needs(start, stop) if start < stop else (0, 0) for start, stop in layout.intervals]

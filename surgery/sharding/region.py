@@ -16,9 +16,11 @@ from surgery._tree import operands, replace
 from surgery.comm.agreement import lockstep
 from surgery.comm.collectives import tracks_grad
 from surgery.comm.group import Group
-from surgery.sharding.tensor import DistributedTensor, Memory, ShardedTensor, whole
+from surgery.sharding.deferral import Memory
+from surgery.sharding.tensor import DistributedTensor, ShardedTensor, whole
 
 _open: ContextVar[Mapping[str, Group]] = ContextVar("open_regions", default=MappingProxyType({}))
+_plain = ContextVar("plain_tensors", default=False)
 # Not a context variable, because autograd has threads of its own.
 _reopened: dict[str, tuple[int, range, Group]] = {}
 
@@ -31,6 +33,19 @@ def region(axis: str, group: Group) -> Iterator[None]:
         yield
     finally:
         _open.reset(token)
+
+
+@contextmanager
+def plain_tensors(wanted: bool = True) -> Iterator[None]:
+    """Inside, not even a pass for one device makes sharded tensors."""
+    token = _plain.set(wanted)
+    try:
+        yield
+    finally:
+        _plain.reset(token)
+
+
+wants_plain_tensors = _plain.get
 
 
 def active_group(axis: str) -> Group | None:
@@ -89,9 +104,9 @@ def run_in_region(
 ) -> Any:
     """Call ``method``, then gather what it returns, and what it stored in its arguments and in ``owner``."""
     with region(axis, group):
-        if group.size == 1:
-            return method(*args, **kwargs)
         leave, result = Exit(axis, group, owner), method(*args, **kwargs)
+    if not Memory.alive:
+        return result
     gather = partial(replace, DistributedTensor, lambda x: leave(whole(x)), in_place=True)
     result = gather((result, args, kwargs))[0]
     if Memory.alive:  # searching a large model takes a while
@@ -126,7 +141,7 @@ class Unsharded:
     axis: str
 
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with region(self.axis, Group.alone()):
+        with region(self.axis, Group.alone()), plain_tensors():
             return call_with_plain_tensors(method, args, kwargs)
 
 

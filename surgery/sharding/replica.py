@@ -43,6 +43,7 @@ class Replica:
             raise self.base.context.error(
                 "this view of a conjugated, expanded or unfolded sharded tensor can't be written to"
             )
+        self.base.memory.prepare_write()
         self.base.local.copy_(piece(self.copy, self.base.cut))
         self.base.memory.writes += 1
         self._writes_seen = self.base.memory.writes

@@ -60,7 +60,10 @@ class Call:
         self, local: Tensor, layout: Layout, memory_format: torch.memory_format | None = None
     ) -> ShardedTensor:
         """The result from its pieces. ``memory_format`` corrects a meta kernel that ignores it."""
-        like = self.out
-        if memory_format is not None:
-            like = infer(torch.empty_like, (like,), {"memory_format": memory_format})
-        return wrap(local, layout, like, self.context)
+        return wrap(local, layout, self.like(memory_format), self.context)
+
+    def like(self, memory_format: torch.memory_format | None = None) -> Tensor:
+        if memory_format is None:
+            return self.out
+        like: Tensor = infer(torch.empty_like, (self.out,), {"memory_format": memory_format})
+        return like

@@ -5,9 +5,8 @@ the whole gradient, however it is stored. Between ``piece`` and ``wrap`` the ran
 local tensors, whose gradients are each rank's contribution.
 """
 
-from dataclasses import dataclass
-from typing import Any, ClassVar, NoReturn
-from weakref import WeakSet
+from functools import cache, partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -16,22 +15,18 @@ from surgery._meta import dense_like, stride_order
 from surgery._torch import make_wrapper
 from surgery.comm.collectives import all_reduce, tracks_grad
 from surgery.comm.group import Group
+from surgery.local.mosaic import Mosaic
 from surgery.sharding.context import Context
+from surgery.sharding.deferral import Deferred, Memory
 from surgery.sharding.layout import Layout
 
 
-@dataclass(eq=False)
-class Memory:
-    """What all views of one sharded allocation share."""
+@cache
+def _dispatch() -> Any:
+    """The rules are written with these classes, so they can't be imported first."""
+    from surgery.sharding import dispatch
 
-    alive: ClassVar["WeakSet[Memory]"] = WeakSet()
-
-    writes: int = 0
-    #: Whether a view steps along the sharded dim. Its pieces can have gaps that the whole has not.
-    stepped: bool = False
-
-    def __post_init__(self) -> None:
-        Memory.alive.add(self)
+    return dispatch
 
 
 class DistributedTensor(Tensor):
@@ -41,9 +36,7 @@ class DistributedTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        from surgery.sharding.dispatch import call_function
-
-        return call_function(func, args, kwargs or {})
+        return _dispatch().call_function(func, args, kwargs or {})
 
     def settled(self) -> Tensor:
         """The same values as a ``ShardedTensor`` or a plain tensor, for reading."""
@@ -86,24 +79,42 @@ class ShardedTensor(DistributedTensor):
     The shape, strides and layout are the same on every rank, and so is each decision made from them.
     """
 
-    local: Tensor
+    held: Tensor | Deferred
     cut: Layout  # Tensor.layout is taken
     memory: Memory
 
     def __new__(
-        cls, local: Tensor, layout: Layout, like: Tensor, context: Context, memory: Memory | None = None
+        cls,
+        held: Tensor | Deferred,
+        layout: Layout,
+        like: Tensor,
+        context: Context,
+        memory: Memory | None = None,
     ) -> "ShardedTensor":
-        self = make_wrapper(cls, like, local.dtype, local.device)
-        self.local, self.cut, self.context, self.memory = local, layout, context, memory or Memory()
+        self = make_wrapper(cls, like, held.dtype, held.device)
+        self.held, self.cut, self.context = held, _canonical(layout, like), context
+        self.memory = memory or Memory()
         return self
+
+    @property
+    def local(self) -> Tensor:
+        return self.held.tensor() if isinstance(self.held, Deferred) else self.held
+
+    @property
+    def deferred(self) -> Deferred | None:
+        """The piece, if it has not been written out."""
+        return self.held if isinstance(self.held, Deferred) and self.held.mosaic else None
+
+    @property
+    def mosaic(self) -> Mosaic:
+        """The piece, for reading without a gradient."""
+        return (self.deferred and self.deferred.mosaic) or Mosaic.of(self.local)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        from surgery.sharding.dispatch import call_operator
-
         if any(kind is not cls for kind in types):
             return NotImplemented
-        return call_operator(func, args, kwargs or {})
+        return _dispatch().call_operator(func, args, kwargs or {})
 
     def settled(self) -> Tensor:
         return self
@@ -111,6 +122,7 @@ class ShardedTensor(DistributedTensor):
 
 def wrap(local: Tensor, layout: Layout, like: Tensor, context: Context) -> ShardedTensor:
     """Join the ranks' pieces into a tensor with the shape and strides of the dense tensor ``like``."""
+    layout = _canonical(layout, like)
     if local.shape != layout.local_shape(like.shape) or like.size(layout.dim) != layout.size:
         raise context.error(
             f"a piece of shape {tuple(local.shape)} does not fit {tuple(like.shape)}, {layout}"
@@ -118,7 +130,17 @@ def wrap(local: Tensor, layout: Layout, like: Tensor, context: Context) -> Shard
     if tracks_grad(local):
         joined: ShardedTensor = _Wrap.apply(local, layout, like, context)
         return joined
-    return ShardedTensor(_ordered_like(local.detach(), like), layout, like, context)
+    return ShardedTensor(
+        _ordered_like(local.detach() if local.requires_grad else local, like), layout, like, context
+    )
+
+
+def defer(mosaic: Mosaic, layout: Layout, like: Tensor, *sources: ShardedTensor) -> ShardedTensor:
+    """As ``wrap``, for pieces that show those of ``sources``. A write to a source writes them out."""
+    memories = {m for x in sources for m in (x.deferred.sources if x.deferred else [x.memory])}
+    mosaic = mosaic.compact()
+    deferred = Deferred(mosaic, memories, partial(mosaic.write, stride_order(like)))
+    return ShardedTensor(deferred, layout, like, sources[0].context)
 
 
 def piece(tensor: Tensor, layout: Layout) -> Tensor:
@@ -126,9 +148,9 @@ def piece(tensor: Tensor, layout: Layout) -> Tensor:
     if isinstance(tensor, DistributedTensor):
         tensor = tensor.settled()
     if isinstance(tensor, ShardedTensor):
-        if tensor.cut.can_move_to(layout):
+        if tensor.cut is layout or tensor.cut.can_move_to(layout):
             return tensor.cut.move(_unwrap(tensor), layout)
-        tensor = gathered(tensor, "a change of layout")
+        tensor = _unwrap(tensor) if tensor.cut.group.size == 1 else gathered(tensor, "a change of layout")
     if tracks_grad(tensor):
         taken: Tensor = _Take.apply(tensor, layout)
         return taken
@@ -165,9 +187,9 @@ def shared(tensor: Tensor, group: Group) -> Tensor:
     return _Share.apply(tensor, group) if tracks_grad(tensor) else tensor
 
 
-def summed(partial: Tensor, group: Group) -> Tensor:
+def summed(part: Tensor, group: Group) -> Tensor:
     """The sum of the ranks' contributions, as a plain tensor that is the same on every rank."""
-    total: Tensor = _Sum.apply(partial, group)
+    total: Tensor = _Sum.apply(part, group)
     return total
 
 
@@ -180,12 +202,21 @@ def with_plain_gradient(tensor: Tensor) -> Tensor:
     return alias
 
 
+def _canonical(layout: Layout, like: Tensor) -> Layout:
+    """On one rank all cuts are the same. Along the first dim, rules use torch's own kernels."""
+    if layout.group.size > 1 or (layout.dim == 0 and layout.bounds == (0, like.size(0))):
+        return layout
+    return Layout(layout.group, 0, (0, like.size(0)))
+
+
 def _unwrap(tensor: ShardedTensor) -> Tensor:
     return _Unwrap.apply(tensor) if tracks_grad(tensor) else tensor.local
 
 
 def _ordered_like(tensor: Tensor, like: Tensor) -> Tensor:
     """Dense in the order of ``like``, so that each view of the whole is also a view of the piece."""
+    if tensor.is_contiguous() and like.is_contiguous():
+        return tensor
     order = stride_order(like)
     if tensor.permute(order).is_contiguous():
         return tensor
@@ -252,9 +283,9 @@ class _Share(torch.autograd.Function):
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, partial: Tensor, group: Group) -> Tensor:
+    def forward(ctx: Any, part: Tensor, group: Group) -> Tensor:
         ctx.group = group
-        return all_reduce(partial, group)
+        return all_reduce(part, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -1,6 +1,6 @@
 """One call of the outer method: several runs from the same state, with the ranks kept in agreement."""
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -12,9 +12,10 @@ from surgery._tree import find, replace
 from surgery.comm.agreement import digest, gather_numbers, gather_text, generators_of
 from surgery.comm.group import Group
 from surgery.layers.conv import AXIS as WIDTH
-from surgery.sharding.region import Exit, region
+from surgery.sharding.region import Exit, plain_tensors, region
 from surgery.tiling import sharing
-from surgery.tiling.phantom import NotParallel
+from surgery.tiling.phantom import NotParallel, allowing_phantoms
+from surgery.tiling.placement import Placement
 from surgery.tiling.playback import Results, assemble, compute
 from surgery.tiling.rehearsal import Handler, Script, rehearse
 from surgery.tiling.schedule import Schedule
@@ -71,7 +72,9 @@ class Job:
 
         return self._together(find_script, lambda s: repr((s.tiles, s.costs, s.needed, s.result_shapes)))
 
-    def run(self, method: Callable[..., Any], script: Script, schedule: Schedule) -> Any:
+    def run(
+        self, method: Callable[..., Any], script: Script, schedule: Schedule, placement: Placement | None
+    ) -> Any:
         """Compute this rank's tiles, share them, and return what ``method`` makes of them all."""
         leave = Exit(WIDTH, schedule.team)
         token, aliases = sharing.enter(self._gradient_sources(), schedule)
@@ -89,15 +92,19 @@ class Job:
 
         mine = self._together(compute_mine)
         leader_of = {index: leader for tile, leader in zip(script.tiles, schedule.leaders) for index in tile}
-        shared = sharing.share(
-            token,
-            [mine.pop((index, at), script.calls[index].made[at]) for index, at in script.needed],
-            [leader_of[index] for index, _ in script.needed],
-            schedule,
-        )
-        try:
-            results = dict(zip(script.needed, map(leave, shared)))
+        needed = [mine.pop((index, at), script.calls[index].made[at]) for index, at in script.needed]
+        leaders = [leader_of[index] for index, _ in script.needed]
+
+        def assembled(tensors: Iterable[Tensor | None]) -> Any:
+            results = {key: tensor for key, tensor in zip(script.needed, tensors) if tensor is not None}
             return assemble(self._start, script, results, self._runner(method, self.args, self.kwargs))
+
+        try:
+            if placement is None or not placement.can_skip(script):
+                return assembled(map(leave, sharing.share(token, needed, leaders, schedule)))
+            collected = list(sharing.collect(needed, leaders, schedule, placement.host))
+            with allowing_phantoms(self.everyone.rank > 0):
+                return placement.from_first_rank(self._together(lambda: assembled(collected)))
         except BaseException:
             self._start.restore()
             raise
@@ -123,7 +130,7 @@ class Job:
                     raise _Escape from error
 
             try:
-                with region(WIDTH, Group.alone()):  # the ranks are out of step between the calls
+                with region(WIDTH, Group.alone()), plain_tensors():  # the ranks are out of step between calls
                     return self._handling(guarded, method, *args, **kwargs)
             except _Escape as escape:
                 error = escape.__cause__

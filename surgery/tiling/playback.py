@@ -8,7 +8,7 @@ from torch import Tensor
 
 from surgery._snapshot import Snapshot
 from surgery.layers.conv import AXIS as WIDTH
-from surgery.sharding.region import region
+from surgery.sharding.region import plain_tensors, region
 from surgery.sharding.tensor import whole
 from surgery.tiling.effects import Effects
 from surgery.tiling.phantom import NotParallel, allowing_phantoms
@@ -49,8 +49,7 @@ def _skip(call: Call, root: Any, tensors: list[Tensor]) -> Any:
 
 def compute(start: Snapshot, script: Script, schedule: Schedule, run: Callable[[Handler], Any]) -> Results:
     """The needed results of the calls that are this rank's."""
-    mine = {index for tile, calls in enumerate(script.tiles) if schedule.is_mine(tile) for index in calls}
-    needed, cursor = set(script.needed), _Cursor(script)
+    mine, needed, cursor = script.calls_of(schedule), set(script.needed), _Cursor(script)
     results: Results = {}
 
     def handle(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -58,7 +57,7 @@ def compute(start: Snapshot, script: Script, schedule: Schedule, run: Callable[[
         if index not in mine:
             return _skip(call, root, call.stand_ins(index))
         before = Snapshot((args, kwargs), start)
-        with allowing_phantoms(False), region(WIDTH, schedule.team):
+        with allowing_phantoms(False), region(WIDTH, schedule.team), plain_tensors(False):
             effects, made = Effects.capture(before, method(*args, **kwargs))
         if effects != call.effects:
             raise NotParallel("what a tile returns or leaves behind depends on tensors' values")

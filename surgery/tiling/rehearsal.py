@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from surgery._torch import OpOverload, storage_id, without_dispatch_modes
 from surgery._tree import find, map_operands
 from surgery.tiling.effects import Effects
 from surgery.tiling.phantom import NeedsValues, NotParallel, Origin, Phantom
+from surgery.tiling.schedule import Schedule
 from surgery.tiling.tracer import Observed, Tracer
 
 #: Called in place of the per-tile method, with that method and its arguments.
@@ -100,6 +101,12 @@ class Script:
     needed: tuple[tuple[int, int], ...]
     #: The shapes of the tensors that the outer method returns, if the rehearsal got that far.
     result_shapes: tuple[torch.Size, ...] | None
+    #: Whether a rank that wants no result can assemble it from phantoms, and end up in the same state.
+    skippable: bool = False
+
+    def calls_of(self, schedule: Schedule) -> set[int]:
+        """The indices of this rank's calls."""
+        return {index for tile, calls in enumerate(self.tiles) if schedule.is_mine(tile) for index in calls}
 
     @property
     def costs(self) -> list[int]:
@@ -126,7 +133,9 @@ def rehearse(start: Snapshot, run: Callable[[Handler], Any]) -> Script:
     finally:
         torch.set_autocast_cache_enabled(caching)
     shapes = tuple(tensor.shape for tensor in find(Tensor, result))
-    return rehearsal.script(Snapshot((start.root, result)).tensors, shapes)
+    tracer = rehearsal.tracer
+    stateless = not tracer.skipped_a_draw and not any(map(tracer.origin_of, Snapshot(start.root).tensors))
+    return replace(rehearsal.script(Snapshot((start.root, result)).tensors, shapes), skippable=stateless)
 
 
 class _Rehearsal:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from functools import partial
 from typing import Any
@@ -12,12 +13,13 @@ from surgery.comm.agreement import lockstep
 from surgery.comm.group import Group
 from surgery.layers.conv import AXIS as WIDTH
 from surgery.layers.conv import PatchConv
-from surgery.rewrite.edits import Wrap
 from surgery.rewrite.report import PassReport
-from surgery.sharding.region import call_with_plain_tensors, run_in_region
+from surgery.sharding.region import call_with_plain_tensors, region, run_in_region
 from surgery.tiling.job import Job
 from surgery.tiling.overlap import Overlap
 from surgery.tiling.phantom import NotParallel
+from surgery.tiling.placement import Placement
+from surgery.tiling.progress import Progress
 from surgery.tiling.rehearsal import Handler, Script
 from surgery.tiling.schedule import Ranks
 
@@ -36,19 +38,12 @@ class TileRunner:
         supplied: Overlap | None,
         report: PassReport,
         strict: bool,
+        progress: bool,
     ) -> None:
         self.model, self.name, self.ranks = model, name, ranks
         self.supplied, self.report, self.strict = supplied, report, strict
+        self.progress = Progress(name) if progress else None
         self._scripts: dict[Hashable, Script] = {}
-
-    @staticmethod
-    def wraps(method: Any) -> bool:
-        """Whether a runner is among the wrappers of ``method``."""
-        while method is not None:
-            if isinstance(method, Wrap) and isinstance(method.wrapper, TileRunner):
-                return True
-            method = getattr(method, "__wrapped__", None)
-        return False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_scripts": {}}
@@ -60,6 +55,8 @@ class TileRunner:
 
     def per_tile(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         runner, handler = _active.get() or (None, None)
+        if runner is self and self.progress is not None:
+            method = partial(self.progress.count, method)
         if runner is not self or handler is None:
             return method(*args, **kwargs)
         return self._handling(None, handler, method, args, kwargs)
@@ -77,23 +74,24 @@ class TileRunner:
         sharded = any(isinstance(module, PatchConv) for module in self.model.modules())
         everyone = self.ranks.everyone(sharded)
         may_cut = self.supplied is not None and self.supplied.may_cut((args, kwargs))
-        if everyone.size == 1 and not may_cut:
+        if everyone.size == 1 and not may_cut and self.progress is None:
             self.report.last_call = "all on one rank"
             return self._run_together(method, args, kwargs, everyone)
 
         with lockstep(self.name, (args, kwargs), everyone):
             job = Job(self.model, self._handling, args, kwargs, everyone, self._scripts)
-            obstacle = None
+            obstacle, calls = None, None
             try:
                 script = job.script(method)
                 if may_cut:
                     method, script = self._with_supplied_tiles(job, method, script)
                 if not script.calls:
                     raise NotParallel("it never calls the per-tile method")
-                count = len(script.tiles)
+                count, calls = len(script.tiles), len(script.calls)
                 if count > 1 and everyone.size > 1:
                     schedule = self.ranks.schedule(script.costs, sharded)
-                    result = job.run(method, script, schedule)
+                    with self._showing(len(script.calls_of(schedule)), everyone):
+                        result = job.run(method, script, schedule, Placement.for_runner(self))
                     self.report.last_call = f"{count} tiles on {schedule}"
                     return result
             except NotParallel as error:
@@ -101,7 +99,8 @@ class TileRunner:
                 if self.strict:
                     raise RuntimeError(obstacle) from error
 
-            result = self._run_together(method, args, kwargs, everyone)
+            with self._showing(calls, everyone):
+                result = self._run_together(method, args, kwargs, everyone)
         how = f"on tile=1 x width={everyone.size}" if sharded else "on every rank alike"
         self.report.last_call = f"{how}; {obstacle}" if obstacle else f"{count} tile{'s' * (count > 1)} {how}"
         if obstacle:
@@ -112,7 +111,14 @@ class TileRunner:
         self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], everyone: Group
     ) -> Any:
         """One ordinary run, with all ranks on the width axis."""
-        return run_in_region(WIDTH, everyone, self.model, partial(self._handling, None, method), args, kwargs)
+        method = partial(self._handling, None, method)
+        if Placement.for_runner(self) is None:
+            return run_in_region(WIDTH, everyone, self.model, method, args, kwargs)
+        with region(WIDTH, everyone):  # the placement gathers
+            return method(*args, **kwargs)
+
+    def _showing(self, calls: int | None, everyone: Group) -> AbstractContextManager[None]:
+        return nullcontext() if self.progress is None or everyone.rank else self.progress.showing(calls)
 
     def _with_supplied_tiles(
         self, job: Job, method: Callable[..., Any], script: Script

@@ -4,14 +4,16 @@ A rank's graph covers only its own tiles. It is fenced by two nodes that every r
 before it, which sums the gradients of all tiles, and ``share`` after it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from surgery._meta import dense_like
 from surgery.comm.agreement import gather_numbers
 from surgery.comm.collectives import all_reduce, broadcast
+from surgery.sharding.layout import Layout
 from surgery.tiling.phantom import NotParallel
 from surgery.tiling.rehearsal import Blank
 from surgery.tiling.schedule import Schedule
@@ -43,6 +45,23 @@ def share(
     """Every result on every rank. A rank gives those that its team computed, and blanks for the rest."""
     shared: Sequence[Tensor] = _Share.apply(token, leaders, schedule, *results)
     return shared
+
+
+def collect(
+    results: list[Tensor | Blank], leaders: Sequence[int], schedule: Schedule, host: bool
+) -> Iterator[Tensor | None]:
+    """As ``share``, but only the first rank gets the results, and they are taken out of ``results``."""
+    everyone = schedule.everyone
+    for leader in leaders:
+        result = results.pop(0)
+        blank = result if isinstance(result, Blank) else Blank.of(result)
+        size, device = blank.like.numel(), "cpu" if host else blank.device
+        source, first = (Layout.on_one_rank(everyone, holder, 0, size) for holder in (leader, 0))
+        flat = torch.empty(0, dtype=blank.like.dtype, device=device)
+        if everyone.rank == leader and isinstance(result, Tensor):
+            flat = result.as_strided((size,), (1,)).to(device)
+        flat = source.move(flat, first)
+        yield None if everyone.rank else flat.as_strided(blank.like.shape, dense_like(blank.like).stride())
 
 
 def in_order_of(tensor: Tensor, blank: Blank) -> Tensor:

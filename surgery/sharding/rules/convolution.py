@@ -6,17 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from surgery._meta import stride_order
 from surgery._torch import suggest_memory_format
-from surgery.comm.collectives import Interval
-from surgery.sharding.pieces import on_piece, pad_dim, per_dim, shared_weights, windowed
+from surgery.comm.collectives import Interval, tracks_grad
+from surgery.local.convolution import Convolution, TransposedConvolution
+from surgery.local.mosaic import Mosaic
+from surgery.sharding.halos import convolve_with_halos
+from surgery.sharding.layout import Layout
+from surgery.sharding.pieces import on_piece, per_dim, shared_out, shared_weights, windowed
 from surgery.sharding.table import Call, rule
-from surgery.sharding.tensor import ShardedTensor, piece
+from surgery.sharding.tensor import ShardedTensor, piece, wrap
 
 
-def keeps_layout(x: ShardedTensor, spatial_dims: int) -> bool:
-    """Whether a convolution can run on ``x`` as it is cut: along the batch or a whole spatial dim."""
-    channels = x.ndim - spatial_dims - 1
-    return x.cut.dim < channels or (x.cut.dim > channels and x.cut.outer == 1)
+def keeps_layout(cut: Layout, first_spatial: int) -> bool:
+    """Whether a convolution can run on a tensor as it is cut: along the batch or a whole spatial dim."""
+    return cut.group.size == 1 or cut.dim < first_spatial - 1 or (cut.dim >= first_spatial and cut.outer == 1)
 
 
 @rule(F.conv1d, F.conv2d, F.conv3d)
@@ -31,37 +35,41 @@ def convolution(
     groups: int = 1,
 ) -> Tensor | None:
     count = weight.ndim - 2
-    if not isinstance(input, ShardedTensor) or not keeps_layout(input, count):
+    if not isinstance(input, ShardedTensor) or not keeps_layout(input.cut, input.ndim - count):
         return None
-    dim, first_spatial = input.cut.dim, input.ndim - count
-    memory_format = _memory_format(input, weight)
-    weights = shared_weights(input.cut, weight, bias)
-
-    def convolve(local: Tensor, padding: Any) -> Tensor:
-        return call.func(local, *weights, stride, padding, dilation, groups)
-
-    if dim < first_spatial:
-        local = on_piece(lambda local: convolve(local, padding), piece(input, input.cut), dim)
-        return call.wrap(local, input.cut, memory_format)
-
-    axis, extents = dim - first_spatial, _extents(weight, dilation)
+    cut, like = input.cut, call.like(_memory_format(input, weight))
+    tracked = tracks_grad(input, weight) or (bias is not None and tracks_grad(bias))
+    weight, bias = shared_weights(cut, weight, bias)
+    conv = Convolution(
+        call.func, weight, bias, per_dim(stride, count), per_dim(dilation, count), groups, stride_order(like)
+    )
     if padding == "same":  # an even kernel takes the odd cell at the far end
-        pads, extras = [(n - 1) // 2 for n in extents], [(n - 1) % 2 for n in extents]
+        pads = [((extent - 1) // 2, extent // 2) for extent in conv.extents]
     else:
-        pads, extras = per_dim(0 if padding == "valid" else padding, count), [0] * count
-    step, halo = per_dim(stride, count)[axis], pads[axis]
-    pads[axis] = extras[axis] = 0  # the fetch supplies these zeros
+        pads = [(size, size) for size in per_dim(0 if padding == "valid" else padding, count)]
+
+    def padded(x: Mosaic) -> Mosaic:
+        """Along the cut, the fetch supplies the zeros."""
+        for dim, (before, after) in enumerate(pads, conv.first_spatial):
+            x = x if dim == cut.dim else x.pad(dim, before, after)
+        return x
+
+    def compute(local: Tensor, *_: int) -> Tensor:
+        return conv(padded(Mosaic.of(local)))
 
     def needs(start: int, stop: int) -> Interval:
-        return start * step - halo, (stop - 1) * step - halo + extents[axis]
+        first, last = conv.inputs_for(axis, start, stop)
+        return first - pads[axis][0], last - pads[axis][0]
 
-    def compute(local: Tensor, start: int, stop: int) -> Tensor:
-        for other, extra in enumerate(extras):
-            if extra:
-                local = pad_dim(local, first_spatial + other, 0, extra)
-        return convolve(local, pads)
-
-    return call.wrap(*windowed(input, call.out.size(dim), needs, compute), memory_format)
+    if (axis := cut.dim - conv.first_spatial) < 0:
+        eager = tracked or not input.mosaic.shape[cut.dim]
+        local = on_piece(compute, piece(input, cut), cut.dim) if eager else conv(padded(input.mosaic))
+    elif tracked:
+        local, cut = windowed(input, like.size(cut.dim), needs, compute)
+    else:
+        layout, wanted = shared_out(cut, like.size(cut.dim), needs)
+        local, cut = convolve_with_halos(conv, padded(input.mosaic), cut, wanted), layout
+    return wrap(local, cut, like, call.context)
 
 
 @rule(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
@@ -77,38 +85,27 @@ def transposed_convolution(
     dilation: Any = 1,
 ) -> Tensor | None:
     count = weight.ndim - 2
-    if not isinstance(input, ShardedTensor) or not keeps_layout(input, count):
+    if not isinstance(input, ShardedTensor) or not keeps_layout(input.cut, input.ndim - count):
         return None
-    dim, axis = input.cut.dim, input.cut.dim - (input.ndim - count)
-    memory_format = _memory_format(input, weight)
-    weights = shared_weights(input.cut, weight, bias)
-    pads, output_pads = per_dim(padding, count), per_dim(output_padding, count)
-
-    def convolve(local: Tensor) -> Tensor:
-        return call.func(local, *weights, stride, pads, output_pads, groups, dilation)
-
+    cut, like = input.cut, call.like(_memory_format(input, weight))
+    weight, bias = shared_weights(cut, weight, bias)
+    conv = TransposedConvolution(
+        call.func, weight, bias, per_dim(stride, count), per_dim(dilation, count), groups, stride_order(like)
+    )
+    axis, cropped, sizes = cut.dim - conv.first_spatial, per_dim(padding, count), list(like.shape[-count:])
     if axis < 0:
-        return call.wrap(on_piece(convolve, piece(input, input.cut), dim), input.cut, memory_format)
-
-    step, extent, cropped = per_dim(stride, count)[axis], _extents(weight, dilation)[axis], pads[axis]
-    pads[axis] = output_pads[axis] = 0
+        local = on_piece(lambda local: conv.between(local, cropped, sizes), piece(input, cut), cut.dim)
+        return wrap(local, cut, like, call.context)
 
     def needs(start: int, stop: int) -> Interval:
-        """Input i reaches ``extent`` outputs from ``i * step - cropped``, and may leave a gap after."""
-        first, last = start + cropped, stop - 1 + cropped
-        return (
-            min(first // step, (first - extent) // step + 1),
-            max(last // step, (last - extent) // step + 1) + 1,
-        )
+        return conv.inputs_for(axis, start + cropped[axis], stop + cropped[axis])
 
     def compute(local: Tensor, start: int, stop: int) -> Tensor:
-        return convolve(local).narrow(dim, start + cropped - needs(start, stop)[0] * step, stop - start)
+        first = start + cropped[axis] - needs(start, stop)[0] * conv.stride[axis]
+        starts = [*cropped[:axis], first, *cropped[axis + 1 :]]
+        return conv.between(local, starts, [*sizes[:axis], stop - start, *sizes[axis + 1 :]])
 
-    return call.wrap(*windowed(input, call.out.size(dim), needs, compute), memory_format)
-
-
-def _extents(weight: Tensor, dilation: Any) -> list[int]:
-    return [d * (k - 1) + 1 for k, d in zip(weight.shape[2:], per_dim(dilation, weight.ndim - 2))]
+    return wrap(*windowed(input, like.size(cut.dim), needs, compute), like, call.context)
 
 
 def _memory_format(input: Tensor, weight: Tensor) -> torch.memory_format:

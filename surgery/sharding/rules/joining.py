@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surgery.local.mosaic import Mosaic
 from surgery.sharding.layout import Layout
 from surgery.sharding.pieces import largest, on_piece
 from surgery.sharding.table import Call, rule
-from surgery.sharding.tensor import ShardedTensor, piece, whole
+from surgery.sharding.tensor import ShardedTensor, defer, piece, whole
 
 aten = torch.ops.aten
 
@@ -23,6 +24,10 @@ def cat(call: Call, tensors: list[Tensor], dim: int = 0) -> Tensor:
     assert leader is not None
     layout = leader.cut
     if dim != layout.dim:
+        alike = [x for x in tensors if isinstance(x, ShardedTensor) and x.cut == layout]
+        deferrable = call.context.defers and len(alike) == len(tensors)
+        if deferrable and (mosaic := Mosaic.cat([x.mosaic.to(call.out.dtype) for x in alike], dim)):
+            return defer(mosaic, layout, call.out, *alike)
         layouts = [layout] * len(tensors)
     elif layout.outer > 1 and all(tensor.size(dim) % layout.period == 0 for tensor in tensors):
         layouts = [replace(layout, outer=tensor.size(dim) // layout.period) for tensor in tensors]

@@ -8,10 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery._torch import suggest_memory_format
+from surgery.local.blocks import by_channels
 from surgery.sharding.layout import Layout
-from surgery.sharding.pieces import on_piece
+from surgery.sharding.pieces import autocast_dtype, may_defer, on_piece
 from surgery.sharding.table import Call, rule
-from surgery.sharding.tensor import ShardedTensor, piece
+from surgery.sharding.tensor import ShardedTensor, defer, piece, wrap
+
+# The modes in which the ranks at the ends need nothing from the others.
+_LOCAL_MODES = ("constant", "replicate")
 
 
 @rule(F.pad)
@@ -20,29 +24,50 @@ def pad(
 ) -> Tensor | None:
     """The ranks at the two ends grow; the next convolution evens the pieces out."""
     layout, pads = input.cut, list(pad)
-    dim, rank = layout.dim, layout.group.rank
-    local = piece(input, layout)
-    at = 2 * (input.ndim - 1 - dim)
+    like = call.like(suggest_memory_format(input) if mode in ("reflect", "replicate") else None)
+    at = 2 * (input.ndim - 1 - layout.dim)
     before, after = pads[at : at + 2] or (0, 0)
     if before or after:
         cropped = layout.size + min(before, 0) + min(after, 0)
         if layout.outer > 1 or cropped < 1 or (mode != "constant" and cropped < layout.size):
             return None
+
+    if (
+        may_defer(input)
+        and not value
+        and min(pads, default=0) >= 0
+        and (mode in _LOCAL_MODES or before == after == 0)
+    ):
+        mosaic = input.mosaic.to(autocast_dtype(lambda x: F.pad(x, [0] * len(pads), mode), input))
+        if before or after:
+            layout, pads[at : at + 2] = _grown(layout, before, after)
+        for dim, start, stop in zip(reversed(range(input.ndim)), pads[::2], pads[1::2]):
+            mosaic = mosaic.pad(dim, start, stop, mode)
+        return defer(mosaic, layout, like, input)
+
+    local = piece(input, layout)
+    if before or after:
         if cropped < layout.size:
             kept = layout.window(-min(before, 0), cropped)
             local = layout.fetch(local, [(a - min(before, 0), b - min(before, 0)) for a, b in kept.intervals])
             layout, before, after = kept, max(before, 0), max(after, 0)
-        first, last = layout.holders[0], layout.holders[-1]
-        if mode in ("constant", "replicate"):
-            pads[at : at + 2] = before * (rank == first), after * (rank == last)
-        else:
+        if mode not in _LOCAL_MODES:
             local = _extended(local, layout, before, after, mode)
-            pads[at : at + 2] = 0, 0
-        bounds = (bound + before * (r > first) + after * (r > last) for r, bound in enumerate(layout.bounds))
-        layout = replace(layout, bounds=tuple(bounds))
-    local = on_piece(lambda local: F.pad(local, pads, mode, value), local, dim)
-    keeps_format = mode in ("reflect", "replicate")
-    return call.wrap(local, layout, suggest_memory_format(input) if keeps_format else None)
+        layout, own = _grown(layout, before, after)
+        pads[at : at + 2] = own if mode in _LOCAL_MODES else (0, 0)
+
+    def padded(x: Tensor) -> Tensor:
+        tail = [size + a + b for size, a, b in zip(reversed(x.shape), pads[::2], pads[1::2])]
+        return by_channels(lambda block: F.pad(block, pads, mode, value), x, tail[::-1])
+
+    return wrap(on_piece(padded, local, layout.dim), layout, like, call.context)
+
+
+def _grown(layout: Layout, before: int, after: int) -> tuple[Layout, tuple[int, int]]:
+    """The layout with both margins, and the ones that are this rank's."""
+    rank, first, last = layout.group.rank, layout.holders[0], layout.holders[-1]
+    bounds = (bound + before * (r > first) + after * (r > last) for r, bound in enumerate(layout.bounds))
+    return replace(layout, bounds=tuple(bounds)), (before * (rank == first), after * (rank == last))
 
 
 def _extended(local: Tensor, layout: Layout, before: int, after: int, mode: str) -> Tensor:

@@ -3,22 +3,56 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from surgery._meta import infer
 from surgery._torch import OpOverload, written_tensors
 from surgery._tree import map_operands, operands
 from surgery.sharding.pieces import broadcast_piece, largest
-from surgery.sharding.table import Call
-from surgery.sharding.tensor import ShardedTensor, whole, wrap
+from surgery.sharding.table import Call, rule
+from surgery.sharding.tensor import DistributedTensor, ShardedTensor, defer, whole, wrap
 
 # Pointwise operators that torch, in some supported release, does not tag as such.
 _UNTAGGED = {
-    *("_to_copy", "copy", "fill", "zero", "masked_fill", "floor_divide", "rsub", "complex", "polar"),
+    *("copy", "fill", "zero", "masked_fill", "floor_divide", "rsub", "complex", "polar"),
     *("empty_like", "zeros_like", "ones_like", "full_like", "_prelu_kernel", "_prelu_kernel_backward"),
     *("hardswish", "hardswish_backward", "hardsigmoid_backward", "hardtanh_backward", "elu_backward"),
     *("leaky_relu_backward", "mish_backward", "softplus_backward", "leaky_relu", "elu", "celu", "gelu"),
     *("hardtanh", "hardsigmoid", "softplus", "mish", "threshold", "hardshrink", "softshrink"),
 }
+
+#: The commonest pointwise functions that always give a new tensor. ``elementwise`` is their short cut.
+ELEMENTWISE = frozenset(
+    {F.silu, F.gelu, F.relu, torch.rsqrt, torch.sigmoid, torch.tanh}
+    | {getattr(owner, name) for owner in (torch, Tensor) for name in ("add", "sub", "mul", "div", "pow")}
+)
+
+
+def elementwise(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+    """``pointwise`` straight from the torch function, with autograd off, if no operand has to move."""
+    x = args[0] if args else None
+    if type(x) is not ShardedTensor or "out" in kwargs or kwargs.get("inplace") or _has_tensor(kwargs):
+        return None
+    cut, from_end, pieces = x.cut, x.cut.dim - x.ndim, []
+    for value in args:
+        if type(value) is ShardedTensor and value.cut == cut and value.ndim == x.ndim:
+            pieces.append(value.local)
+        elif isinstance(value, DistributedTensor) or _reaches_cut(value, from_end):
+            return None
+        else:
+            pieces.append(value)
+    if (like := infer(func, args, kwargs)) is None or like.shape != x.shape:
+        return None
+    return wrap(func(*pieces, **kwargs), cut, like, x.context)
+
+
+def _has_tensor(kwargs: dict[str, Any]) -> bool:
+    return any(isinstance(value, Tensor) for value in kwargs.values())
+
+
+def _reaches_cut(value: Any, from_end: int) -> bool:
+    return isinstance(value, Tensor) and value.ndim >= -from_end and value.size(from_end) > 1
 
 
 def is_pointwise(op: OpOverload) -> bool:
@@ -51,6 +85,14 @@ def pointwise(call: Call, *args: Any, **kwargs: Any) -> Any:
     if isinstance(local, Tensor):
         return call.wrap(local, layout)
     return tuple(wrap(part, layout, like, call.context) for part, like in zip(local, outs))
+
+
+@rule(torch.ops.aten._to_copy.default)
+def convert(call: Call, x: ShardedTensor, **kwargs: Any) -> Any:
+    """A cast of a deferred piece stays deferred."""
+    if x.deferred and kwargs.get("device") in (None, x.device):
+        return defer(x.mosaic.to(call.out.dtype), x.cut, call.out, x)
+    return pointwise(call, x, **kwargs)
 
 
 def _spans(tensor: Tensor, shape: torch.Size) -> bool:

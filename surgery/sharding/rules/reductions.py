@@ -39,7 +39,8 @@ def moments(local: Tensor, dims: Sequence[int], layout: Layout) -> tuple[Tensor,
     Each rank's own moments are merged, which does not lose precision as sums of squares would.
     """
     local = nonempty(widened(local), layout.dim)
-    var, mean = torch.var_mean(local, list(dims), correction=0, keepdim=True)
+    mean = local.mean(list(dims), keepdim=True)
+    var = (local - mean).square_().mean(list(dims), keepdim=True)  # var_mean is five times slower on a CPU
     variances, means = all_gather(torch.stack([var, mean]), layout.group).unbind(1)
     shares = mean.new_tensor([length / layout.size for length in layout.lengths]).view(-1, *[1] * mean.ndim)
     mean = (shares * means).sum(0)

@@ -15,9 +15,11 @@ from torch import Tensor
 
 from surgery._torch import without_dispatch_modes
 from surgery.comm.collectives import Interval, widened
-from surgery.sharding.pieces import on_piece, per_dim, windowed
+from surgery.local.blocks import by_channels
+from surgery.local.tuning import tuned
+from surgery.sharding.pieces import autocast_dtype, may_defer, on_piece, per_dim, windowed
 from surgery.sharding.table import Call, rule
-from surgery.sharding.tensor import ShardedTensor, piece, summed
+from surgery.sharding.tensor import ShardedTensor, defer, piece, summed
 
 _ADAPTIVE = {F.adaptive_avg_pool1d: 1, F.adaptive_avg_pool2d: 2, F.adaptive_avg_pool3d: 3}
 _PROBE_ELEMENTS = 1 << 22
@@ -35,9 +37,13 @@ class _Resize:
 
     def __call__(self, tensor: Tensor) -> Tensor:
         sizes = self.sizes if self.scales is None else None
-        return F.interpolate(
-            tensor, sizes, self.scales, self.mode, self.align_corners, antialias=self.antialias
-        )
+
+        def resize(x: Tensor) -> Tensor:
+            return F.interpolate(
+                x, sizes, self.scales, self.mode, self.align_corners, antialias=self.antialias
+            )
+
+        return by_channels(resize, tensor, self.sizes)
 
     def along(self, axis: int, size: int, scale: float) -> "_Resize":
         """The same call with another target for one spatial axis."""
@@ -73,9 +79,11 @@ def adaptive_avg_pool(call: Call, input: ShardedTensor, output_size: Any) -> Ten
 
 def _resample(call: Call, x: ShardedTensor, resize: _Resize) -> Tensor | None:
     layout, dim, axis = x.cut, x.cut.dim, x.cut.dim - 2
+    nearest = resize.mode.startswith("nearest")
+    if nearest and may_defer(x) and (repeated := _repeated(call, x, resize)) is not None:
+        return repeated
     if axis < 0:
         return call.wrap(on_piece(resize, piece(x, layout), dim), layout)
-    nearest = resize.mode.startswith("nearest")
     # The CPU's antialiasing kernel is wrong on inputs one position wide, such as probes and thin pieces.
     if layout.outer > 1 or resize.antialias or not (nearest or x.is_floating_point()):
         return None
@@ -101,10 +109,7 @@ def _resample(call: Call, x: ShardedTensor, resize: _Resize) -> Tensor | None:
         indices = (taps.indices[:, start:stop] - origin).to(local.device)
         if nearest:
             return across(local.index_select(dim, indices[0]))
-        # Autocast may run the kernel in another dtype than the input's.
-        dtype = F.interpolate(
-            local[:0], [1] * len(resize.sizes), None, resize.mode, resize.align_corners
-        ).dtype
+        dtype = autocast_dtype(lambda x: F.interpolate(x, 1, None, resize.mode, resize.align_corners), local)
         rows = across(widened(local))
         weights = (
             taps.weights[:, start:stop].to(rows, copy=True).view(len(indices), -1, *[1] * (x.ndim - dim - 1))
@@ -113,6 +118,18 @@ def _resample(call: Call, x: ShardedTensor, resize: _Resize) -> Tensor | None:
         return reduce(torch.add, terms).to(dtype)
 
     return call.wrap(*windowed(x, size, needs, compute))
+
+
+def _repeated(call: Call, x: ShardedTensor, resize: _Resize) -> Tensor | None:
+    """A nearest upsample by whole factors, deferred."""
+    factors = [1, 1, *(_measure_taps(resize, *axis, torch.float32).factor for axis in enumerate(x.shape[2:]))]
+    if not all(factors):
+        return None
+    mosaic = x.mosaic.to(autocast_dtype(lambda x: F.interpolate(x, 1, mode=resize.mode), x))
+    for dim, factor in enumerate(factors):
+        mosaic = mosaic.repeat_interleave(dim, factor) if factor > 1 else mosaic
+    layout = replace(x.cut, bounds=tuple(bound * factors[x.cut.dim] for bound in x.cut.bounds))
+    return defer(mosaic, layout, call.out, x)
 
 
 @dataclass(frozen=True)
@@ -138,7 +155,12 @@ def _measure_taps(resize: _Resize, axis: int, length: int, dtype: torch.dtype) -
     def probe(signals: Tensor) -> Tensor:
         return resize(signals.view(1, -1, *shape)).reshape(-1, size)
 
-    with without_dispatch_modes(), torch.device("cpu"), torch.autocast("cpu", enabled=False):
+    with (
+        without_dispatch_modes(),
+        torch.device("cpu"),
+        torch.autocast("cpu", enabled=False),
+        tuned(budget=None),
+    ):
         positions = torch.arange(length)
         if resize.mode.startswith("nearest"):
             indices = probe(positions.to(dtype)).long()

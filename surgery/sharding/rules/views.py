@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from surgery._meta import dense_like, infer
+from surgery.sharding.deferral import Deferred
 from surgery.sharding.layout import Layout
 from surgery.sharding.replica import Replica
 from surgery.sharding.table import Call, rule
@@ -19,7 +20,7 @@ from surgery.sharding.tensor import ShardedTensor, piece, whole, wrap
 aten = torch.ops.aten
 
 
-def _view_of(x: ShardedTensor, local: Tensor, layout: Layout, like: Tensor) -> ShardedTensor:
+def _view_of(x: ShardedTensor, local: Tensor | Deferred, layout: Layout, like: Tensor) -> ShardedTensor:
     return ShardedTensor(local, layout, like, x.context, x.memory)
 
 
@@ -81,10 +82,21 @@ def unfold(call: Call, x: ShardedTensor, dim: int, size: int, step: int) -> Tens
     return _view_of(x, x.local.unfold(dim, size, step), x.cut, call.out)
 
 
+@rule(aten.unsqueeze.default)
+def unsqueeze(call: Call, x: ShardedTensor, dim: int) -> Tensor:
+    dim %= call.out.ndim
+    layout = x.cut.at(x.cut.dim + (dim <= x.cut.dim))
+    if x.deferred is None:
+        return _view_of(x, x.local.unsqueeze(dim), layout, call.out)
+    sources = (x.memory, *x.deferred.sources)
+    return _view_of(
+        x, Deferred(x.mosaic.unsqueeze(dim), sources, lambda: x.local.unsqueeze(dim)), layout, call.out
+    )
+
+
 @rule(
     aten.view.default,
     aten._unsafe_view.default,
-    aten.unsqueeze.default,
     aten.squeeze.default,
     aten.squeeze.dim,
     aten.squeeze.dims,

@@ -1,0 +1,56 @@
+"""``place_output``: keep every rank from holding the whole result."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from surgery.comm.group import Group
+from surgery.layers.conv import AXIS as WIDTH
+from surgery.layers.conv import PatchConv
+from surgery.passes._boundaries import has_method
+from surgery.registry import Pass, register_pass
+from surgery.rewrite.edits import wrapper_of
+from surgery.rewrite.paths import resolve_method
+from surgery.rewrite.plan import Plan
+from surgery.tiling.placement import Placement
+from surgery.tiling.runner import TileRunner
+
+_DESCRIPTIONS = {"all": "on every rank", "first": "on the first rank only", "sharded": "in one piece a rank"}
+
+
+@register_pass("place_output")
+@dataclass(frozen=True)
+class PlaceOutputPass(Pass):
+    """Says where the tensors that one method returns are left. It is for inference.
+
+    Args:
+        on: ``"first"`` leaves them on the first rank, and gives the others meta tensors of the same shape.
+            ``"sharded"`` gives each rank an even piece along ``dim``. ``"all"`` gives every rank the whole.
+        host: Leave them in host memory.
+        dim: The dim that ``"sharded"`` cuts.
+        method: Its dotted path. Default: ``decode`` if the model has one, else ``forward``.
+    """
+
+    after = ("patch_conv3d", "vae_tile")
+    conflicts = ("ring", "ulysses")
+
+    on: Literal["first", "sharded", "all"] = "first"
+    host: bool = False
+    dim: int = -1
+    method: str | None = None
+
+    def plan(self, plan: Plan) -> None:
+        path = self.method or ("decode" if has_method(plan.model, "decode") else "forward")
+        owner, name = resolve_method(plan.model, path)
+        if wrapper_of(getattr(owner, name), Placement):
+            raise ValueError(f"place_output conflicts with itself: the result of {path!r} is already placed")
+        if not plan.find(lambda path, _: not path):
+            return
+        sharded = any(isinstance(module, PatchConv) for module in plan.model.modules())
+        if sharded and not any(WIDTH in other.axes for other in plan.earlier):
+            raise ValueError("apply place_output to the module that patch_conv3d was applied to")
+        width = plan.mesh.group(WIDTH) if sharded else Group.alone()
+        runner = wrapper_of(getattr(owner, name), TileRunner)
+        group = width if runner is None else runner.ranks.everyone(sharded)
+        placement = Placement(self.on, self.host, self.dim, path, plan.model, group, width, runner)
+        where = _DESCRIPTIONS[self.on] + ", in host memory" * self.host
+        plan.wrap(path, placement, f"leaves its result {where}")

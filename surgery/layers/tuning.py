@@ -1,0 +1,45 @@
+"""Where the one-device passes take effect."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from surgery.comm.group import Group
+from surgery.layers.conv import AXIS as WIDTH
+from surgery.local.tuning import tuned
+from surgery.sharding.context import Context
+from surgery.sharding.layout import Layout
+from surgery.sharding.region import Boundary, active_group, call_with_stand_ins, wants_plain_tensors
+from surgery.sharding.tensor import DistributedTensor, shard
+
+#: The name of the region that these passes open when there is none for the width.
+AXIS = "tuning"
+
+
+@dataclass(frozen=True)
+class Tune:
+    """A method wrapper that changes the tuning of the kernels inside.
+
+    Only the rules know the tuning. So a plain image or video is made a sharded tensor of one rank.
+    """
+
+    changes: Mapping[str, Any]
+    context: Context
+    boundary: Boundary
+
+    def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if active_group(WIDTH) is None and active_group(AXIS) is None:
+            return self.boundary(partial(self, method), *args, **kwargs)
+        x = next((v for v in (*args, *kwargs.values()) if isinstance(v, Tensor)), None)
+        with tuned(**self.changes):
+            if x is None or isinstance(x, DistributedTensor) or wants_plain_tensors() or not _is_image(x):
+                return method(*args, **kwargs)
+            copy = shard(x, Layout.even(Group.alone(), 0, x.size(0)), self.context)
+            return call_with_stand_ins(method, args, kwargs, [(x, copy)])
+
+
+def _is_image(x: Tensor) -> bool:
+    return type(x) is Tensor and x.is_floating_point() and x.ndim >= 3 and not x.is_nested and x.numel() > 0

@@ -1,0 +1,72 @@
+"""Computing a result in blocks that keep within the budget."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import product
+
+import torch
+from torch import Tensor
+
+from surgery._meta import stride_order
+from surgery.comm.collectives import even_intervals
+from surgery.comm.device import block_bytes
+from surgery.local.tuning import current_tuning
+
+Block = tuple[range, ...]
+
+
+def split(shape: Sequence[int], dims: Sequence[int], fits: Callable[[list[int]], bool]) -> Iterator[Block]:
+    """Blocks of ``shape``, cut along ``dims`` until their shape ``fits`` or they can't shrink.
+
+    The longest side is cut first, which keeps the blocks' overlapping borders small.
+    """
+    counts, sides = [1] * len(shape), list(shape)
+    while not fits(sides) and any(sides[dim] > 1 for dim in dims):
+        dim = max(dims, key=sides.__getitem__)
+        counts[dim] = math.ceil(shape[dim] / (sides[dim] - 1))
+        sides[dim] = math.ceil(shape[dim] / counts[dim])
+    return product(*([range(*ends) for ends in even_intervals((0, n), c)] for n, c in zip(shape, counts)))
+
+
+def within_budget(like: Tensor, inputs: int, outputs: int) -> bool:
+    """Whether a kernel may read and write that many elements of the dtype and on the device of ``like``."""
+    if (budget := current_tuning().budget) is None:
+        return True
+    limit = block_bytes(like.device) if budget.bytes is None else budget.bytes
+    return max(inputs, outputs) <= budget.elements and (inputs + outputs) * like.element_size() <= limit
+
+
+def assemble(shape: Sequence[int], order: Sequence[int], blocks: Iterable[tuple[Block, Tensor]]) -> Tensor:
+    """A tensor from its blocks. Only one of them is alive at a time, and a sole one is not copied."""
+    out = None
+    for block, values in blocks:
+        if values.shape == tuple(shape):
+            return values
+        if out is None:
+            out = torch.empty_permuted(shape, list(order), dtype=values.dtype, device=values.device)
+        out[_slices(block)] = values
+        del values
+    assert out is not None
+    return out
+
+
+def by_channels(function: Callable[[Tensor], Tensor], x: Tensor, tail: Sequence[int]) -> Tensor:
+    """``function(x)``, which gives the last dims the sizes ``tail`` and treats the others as a batch.
+
+    Such a kernel needs no memory beside its result, so only the limit on elements cuts it.
+    """
+    budget, lead = current_tuning().budget, x.ndim - len(tail)
+    each = max(math.prod(tail), math.prod(x.shape[lead:]))
+    if budget is None or each * math.prod(x.shape[:lead]) <= budget.elements:
+        return function(x)
+    if each > budget.elements:
+        raise RuntimeError(
+            f"chunk can't keep this pad or resize below {budget.elements} elements: one channel has {each}"
+        )
+    shape = (*x.shape[:lead], *tail)
+    blocks = split(shape, range(lead), lambda sides: each * math.prod(sides[:lead]) <= budget.elements)
+    return assemble(shape, stride_order(x), ((b, function(x[_slices(b[:lead])])) for b in blocks))
+
+
+def _slices(block: Block) -> tuple[slice, ...]:
+    return tuple(slice(side.start, side.stop, side.step) for side in block)

@@ -1,0 +1,103 @@
+"""Leaving a method's result on one rank, on the host or in pieces, in place of whole on every rank."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from surgery import _tree
+from surgery.comm.agreement import lockstep
+from surgery.comm.collectives import tracks_grad
+from surgery.comm.group import Group
+from surgery.layers.conv import AXIS as WIDTH
+from surgery.sharding.context import Context
+from surgery.sharding.layout import Layout
+from surgery.sharding.region import active_group, run_in_region
+from surgery.sharding.tensor import DistributedTensor, ShardedTensor, piece, whole, wrap
+from surgery.tiling.rehearsal import Script
+
+_current: ContextVar["Placement | None"] = ContextVar("placement", default=None)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A wrapper for the method ``name`` of ``model``, whose result is on the ranks of ``group``.
+
+    It opens the region itself, so that it gets the result before anything has been gathered.
+    ``runner`` is what spreads the same method's tiles, if anything does.
+    """
+
+    on: Literal["all", "first", "sharded"]
+    host: bool
+    dim: int
+    name: str
+    model: nn.Module
+    group: Group
+    width: Group
+    runner: Any
+
+    @staticmethod
+    def for_runner(runner: Any) -> "Placement | None":
+        """The placement that is waiting for the result of ``runner``."""
+        placement = _current.get()
+        return placement if placement is not None and placement.runner is runner else None
+
+    def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if active_group(WIDTH) is not None:  # the model itself goes on with the result
+            return method(*args, **kwargs)
+        if tracks_grad(*self.model.parameters(), *_tree.find(Tensor, (args, kwargs))):
+            raise RuntimeError(f"place_output has no gradient: call {self.name} under torch.no_grad()")
+        with lockstep(self.name, (args, kwargs), self.group):
+            return run_in_region(WIDTH, self.width, self.model, partial(self._run, method), args, kwargs)
+
+    def can_skip(self, script: Script) -> bool:
+        """Whether the first rank may assemble the tiles alone, and give the others what they should have."""
+        shapes = script.result_shapes or ()
+        return (
+            (self.on != "all" or self.host)
+            and script.skippable
+            and all(-len(shape) <= self.dim < len(shape) and shape.numel() for shape in shapes)
+        )
+
+    def from_first_rank(self, result: Any) -> Any:
+        """``result`` as sharded tensors, where all but the first rank may have phantoms in it."""
+
+        def held(x: Tensor) -> Tensor:
+            like = torch.empty(x.shape, dtype=x.dtype, device="meta")
+            layout = Layout.on_one_rank(self.group, 0, self.dim % x.ndim, x.size(self.dim))
+            device = "cpu" if self.host else x.device
+            if self.group.rank:
+                x = torch.empty(layout.local_shape(x.shape), dtype=x.dtype, device=device)
+            return wrap(x.to(device), layout, like, Context())
+
+        return _tree.replace(Tensor, held, result)
+
+    def _run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        token = _current.set(self)
+        try:
+            result = method(*args, **kwargs)
+        finally:
+            _current.reset(token)
+        return _tree.replace(Tensor, self._place, result)
+
+    def _place(self, x: Tensor) -> Tensor:
+        x = x.settled() if isinstance(x, DistributedTensor) else x
+        x = x.cpu() if self.host else x  # before the gather, so that no device holds the whole
+        if self.on == "all" or not x.ndim:
+            return whole(x)
+        if self.on == "sharded":
+            if not -x.ndim <= self.dim < x.ndim:
+                raise ValueError(
+                    f"place_output can't cut dim {self.dim} of a result of shape {tuple(x.shape)}"
+                )
+            mine = piece(x, Layout.even(self.group, self.dim % x.ndim, x.size(self.dim)))
+            return mine.clone(memory_format=torch.contiguous_format)
+        mine = x
+        if isinstance(x, ShardedTensor) and x.cut.group == self.group:
+            mine = piece(x, replace(x.cut, bounds=(0, *[x.cut.period] * self.group.size)))
+        mine = whole(mine)
+        return torch.empty(x.shape, dtype=x.dtype, device="meta") if self.group.rank else mine.contiguous()
