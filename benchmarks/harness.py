@@ -69,7 +69,8 @@ def _on_rank(function: Callable[..., Any], options: Options, *args: Any) -> Any:
 
 
 def placed(value: Any, options: Options) -> Any:
-    return value.to(surgery.init(device=options.device), options.dtype)
+    kind = Tensor if isinstance(value, Tensor) else nn.Module  # diffusers' own `to` warns
+    return kind.to(value, surgery.init(device=options.device), options.dtype)
 
 
 def prepared(model: nn.Module, rival: Rival) -> nn.Module | None:
@@ -94,7 +95,7 @@ def race(
     warm_up: Call,
     expected: Tensor | None = None,
 ) -> dict[str, list[float]]:
-    """Each rival's seconds on its slowest rank. Every output must be ``expected``, by default the first one."""
+    """Each rival's seconds on its slowest rank. Each output must be ``expected``, or else the first one."""
     device = next(model.parameters()).device
     twins = {rival: prepared(model, rival) for rival in rivals}
     for rival, twin in twins.items():

@@ -15,7 +15,7 @@ torch.set_grad_enabled(False)
 # Every rank builds the same model and has the whole input. For real weights, use from_pretrained.
 torch.manual_seed(0)
 vae = AutoencoderKLWan().eval().to(device)
-latents = torch.randn(1, 16, 2, 8, 13).to(device)
+latents = torch.randn(1, 16, 2, 4, 7).to(device)
 
 surgery.apply_passes(vae, ["patch_conv3d", "vae_tile"])
 start = time.perf_counter()

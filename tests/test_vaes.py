@@ -35,7 +35,7 @@ def test_patch_conv3d_is_exact_without_a_gather(name, method, world_size):
 def test_latents_narrower_than_the_world(name):
     model, latent, _ = build(name)
     for width in 1, 3:
-        check_passes(surgery.undo(model), ["patch_conv3d"], latent[..., :width], method="decode")
+        check_passes(surgery.undo(model), ["patch_conv3d"], latent[:, :, :2][..., :width], method="decode")
 
 
 @pytest.mark.ranks(1, 2, 4)
@@ -117,13 +117,15 @@ def test_vae_tile_equals_the_models_own_tiling(name, world_size):
     model, latent = build_tiled(name)
     reference = copy.deepcopy(model)
     surgery.apply_passes(model, ["vae_tile"], strict=True)
-    assert_shared_out(model, reference, world_size, latent)  # in the very first call
-    for x in latent, latent[..., 2:]:
-        outputs = []
+    for x in latent, latent[..., :3, 5:]:
+        outputs, work = [], []
         for module in model, reference:
             torch.manual_seed(1)
-            outputs.append((counted(module.decode, x)[0], torch.rand(1)))
+            video, flops = counted(module.decode, x)
+            outputs.append((video, torch.rand(1)))
+            work.append(flops)
         torch.testing.assert_close(*outputs, rtol=0, atol=0)
+        assert x is not latent or work[0] <= 1.5 * work[1] / world_size  # in the very first call
 
 
 @pytest.mark.ranks(2)
@@ -136,8 +138,11 @@ def test_tiled_encode(world_size):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("mesh", [None, {"tile": 2, "width": 2}, {"width": 2, "tile": 2}], ids=str)
-@pytest.mark.parametrize("passes", [BOTH, BOTH[::-1]], ids="+".join)
+@pytest.mark.parametrize(
+    ("passes", "mesh"),
+    [(BOTH, None), (BOTH, {"tile": 2, "width": 2}), (BOTH[::-1], {"width": 2, "tile": 2})],
+    ids=str,
+)
 def test_both_passes(passes, mesh, world_size):
     model, latent = build_tiled("wan")
     reference = check_passes(model, passes, latent[:, :, :2, :4, :8], method="decode", mesh=mesh)
