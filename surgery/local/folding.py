@@ -25,19 +25,19 @@ _LEAST_SAVING = 0.03
 
 
 class Run(NamedTuple):
-    """Some outputs along one dim, as the convolution of ``index`` with a folded kernel."""
+    """Some outputs along one dim, as the convolution of ``inputs`` with a folded kernel."""
 
     outputs: range
     #: For each tap of the original kernel, the folded tap that it is added to, or ``ZERO``.
     taps: tuple[int, ...]
-    index: Index  # type: ignore[assignment]
+    inputs: Index
 
     @property
     def size(self) -> int:
         return max(self.taps) + 1
 
     def part(self, start: int, stop: int) -> "Run":
-        return Run(self.outputs[start:stop], self.taps, self.index[start : stop + self.size - 1])
+        return Run(self.outputs[start:stop], self.taps, self.inputs[start : stop + self.size - 1])
 
 
 @lru_cache(maxsize=4096)
@@ -82,7 +82,7 @@ def _folding_matrix(taps: tuple[tuple[int, ...], ...], dtype: torch.dtype, devic
 
 def _phases(whole: Run) -> list[Run]:
     """One run for each position in the period of the repeats. A halo may break the period at the ends."""
-    index, size = whole.index, whole.size
+    index, size = whole.inputs, whole.size
     changes = [at for at in range(1, len(index)) if index[at] != index[at - 1]]
     if len(changes) < 2 or (period := mode(b - a for a, b in pairwise(changes))) == 1:
         return [whole]
@@ -117,7 +117,7 @@ def _ends(run: Run) -> list[Run]:
 
 def _shortened(single: Run) -> Run:
     """One output's run, with one tap for each distinct input that is not zero."""
-    if not (values := tuple(dict.fromkeys(value for value in single.index if value != ZERO))):
+    if not (values := tuple(dict.fromkeys(value for value in single.inputs if value != ZERO))):
         return single
-    merged = [ZERO if value == ZERO else values.index(value) for value in single.index]
+    merged = [ZERO if value == ZERO else values.index(value) for value in single.inputs]
     return Run(single.outputs, tuple(ZERO if tap == ZERO else merged[tap] for tap in single.taps), values)

@@ -9,8 +9,9 @@ from torch import Tensor
 from surgery._meta import stride_order
 from surgery._torch import suggest_memory_format
 from surgery.comm.collectives import Interval, tracks_grad
-from surgery.local.convolution import Convolution, TransposedConvolution
+from surgery.local.convolution import Convolution
 from surgery.local.mosaic import Mosaic
+from surgery.local.transposed import TransposedConvolution
 from surgery.sharding.halos import convolve_with_halos
 from surgery.sharding.layout import Layout
 from surgery.sharding.pieces import on_piece, per_dim, shared_out, shared_weights, windowed
@@ -94,7 +95,7 @@ def transposed_convolution(
     )
     axis, cropped, sizes = cut.dim - conv.first_spatial, per_dim(padding, count), list(like.shape[-count:])
     if axis < 0:
-        local = on_piece(lambda local: conv.between(local, cropped, sizes), piece(input, cut), cut.dim)
+        local = on_piece(lambda local: conv(local, cropped, sizes), piece(input, cut), cut.dim)
         return wrap(local, cut, like, call.context)
 
     def needs(start: int, stop: int) -> Interval:
@@ -103,7 +104,7 @@ def transposed_convolution(
     def compute(local: Tensor, start: int, stop: int) -> Tensor:
         first = start + cropped[axis] - needs(start, stop)[0] * conv.stride[axis]
         starts = [*cropped[:axis], first, *cropped[axis + 1 :]]
-        return conv.between(local, starts, [*sizes[:axis], stop - start, *sizes[axis + 1 :]])
+        return conv(local, starts, [*sizes[:axis], stop - start, *sizes[axis + 1 :]])
 
     return wrap(*windowed(input, like.size(cut.dim), needs, compute), like, call.context)
 

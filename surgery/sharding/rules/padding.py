@@ -9,6 +9,7 @@ from torch import Tensor
 
 from surgery._torch import suggest_memory_format
 from surgery.local.blocks import by_channels
+from surgery.local.mosaic import Mosaic
 from surgery.sharding.layout import Layout
 from surgery.sharding.pieces import autocast_dtype, may_defer, on_piece
 from surgery.sharding.table import Call, rule
@@ -32,18 +33,11 @@ def pad(
         if layout.outer > 1 or cropped < 1 or (mode != "constant" and cropped < layout.size):
             return None
 
-    if (
-        may_defer(input)
-        and not value
-        and min(pads, default=0) >= 0
-        and (mode in _LOCAL_MODES or before == after == 0)
-    ):
-        mosaic = input.mosaic.to(autocast_dtype(lambda x: F.pad(x, [0] * len(pads), mode), input))
+    is_local = min(pads, default=0) >= 0 and (mode in _LOCAL_MODES or before == after == 0)
+    if is_local and not value and may_defer(input):
         if before or after:
             layout, pads[at : at + 2] = _grown(layout, before, after)
-        for dim, start, stop in zip(reversed(range(input.ndim)), pads[::2], pads[1::2]):
-            mosaic = mosaic.pad(dim, start, stop, mode)
-        return defer(mosaic, layout, like, input)
+        return defer(_padded_mosaic(input, pads, mode), layout, like, input)
 
     local = piece(input, layout)
     if before or after:
@@ -61,6 +55,13 @@ def pad(
         return by_channels(lambda block: F.pad(block, pads, mode, value), x, tail[::-1])
 
     return wrap(on_piece(padded, local, layout.dim), layout, like, call.context)
+
+
+def _padded_mosaic(x: ShardedTensor, pads: list[int], mode: str) -> Mosaic:
+    mosaic = x.mosaic.to(autocast_dtype(lambda probe: F.pad(probe, [0] * len(pads), mode), x))
+    for dim, before, after in zip(reversed(range(x.ndim)), pads[::2], pads[1::2]):
+        mosaic = mosaic.pad(dim, before, after, mode)
+    return mosaic
 
 
 def _grown(layout: Layout, before: int, after: int) -> tuple[Layout, tuple[int, int]]:
