@@ -64,28 +64,32 @@ def speed(options: Options) -> None:
     for name, (_, shape) in MODELS.items():
         times = run(_race_sharded, options, name)
         show_times(f"{name} decode of {shape}, {options.ranks} ranks", times)
-        one, peer, patch, fast = times.values()
+        one, peer, patch, fast, ideal = times.values()
         show_target("vae_fast, speed against DistVAE", ratio(peer, fast), least=1.3)
         show_target("patch_conv3d, speed against DistVAE", ratio(peer, patch), least=1.0)
         show_target("patch_conv3d, speed against one rank", ratio(one, patch), least=0.9 * options.ranks)
+        print(f"  {'the control, speed against one rank':52}{ratio(one, ideal):7.2f}")
 
 
 def _race_sharded(options: Options, name: str) -> dict[str, list[float]]:
     vae, latents = load(options, name)
-    rivals = [UNTOUCHED, DISTVAE, with_passes("patch_conv3d"), with_passes("vae_fast")]
+    share = latents.tensor_split(options.ranks, -1)[dist.get_rank()]
+    control = Rival("control: untouched, each rank on its share", control=partial(decode, share))
+    rivals = [UNTOUCHED, DISTVAE, with_passes("patch_conv3d"), with_passes("vae_fast"), control]
     return race(vae, partial(decode, latents), rivals, options.repeats, partial(decode, corner(latents)))
 
 
 def rewrites(options: Options) -> None:
     for name, (_, shape) in MODELS.items():
-        times = run(_race_rewrites, options, name, ranks=1)
+        shape = (*shape[:-1], shape[-1] // 2)
+        times = run(_race_rewrites, options, name, shape, ranks=1)
         show_times(f"{name} decode of {shape}, one device", times)
         one, *_, chunked, _ = times.values()
         show_target("chunk, time against the untouched model", ratio(chunked, one), most=1.1)
 
 
-def _race_rewrites(options: Options, name: str) -> dict[str, list[float]]:
-    vae, latents = load(options, name)
+def _race_rewrites(options: Options, name: str, shape: tuple[int, ...]) -> dict[str, list[float]]:
+    vae, latents = load(options, name, shape)
     rivals = [UNTOUCHED, *map(with_passes, REWRITES), with_passes("vae_fast")]
     return race(vae, partial(decode, latents), rivals, options.repeats, partial(decode, corner(latents)))
 

@@ -37,6 +37,8 @@ class Rival:
     alone: bool = False
     #: Whether each run is the first call of a new copy.
     fresh: bool = False
+    #: A control does other work than the benchmark's, so its output is not compared.
+    control: "Call | None" = None
 
 
 #: Runs a model on the inputs of a benchmark.
@@ -108,11 +110,11 @@ def race(
             synchronize(device)
             largest(0)
             start = time.perf_counter()
-            out = None if twin is None else call(twin)
+            out = None if twin is None else (rival.control or call)(twin)
             synchronize(device)
             seconds = largest(time.perf_counter() - start)
             expected = _from_first_rank(out, model) if expected is None else expected
-            error = largest(0 if out is None else _distance(out, expected))
+            error = largest(0 if out is None or rival.control else _distance(out, expected))
             if error > max(1e-4, 8 * torch.finfo(expected.dtype).eps):
                 raise AssertionError(f"{rival.name} gives a wrong result: its relative error is {error:.1e}")
             times[rival.name].append(seconds)

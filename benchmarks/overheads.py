@@ -39,7 +39,7 @@ SHORT_RUNS = 10
 
 
 def small_vae(options: Options) -> nn.Module:
-    return placed(AutoencoderKLWan(base_dim=32).eval(), options)
+    return placed(AutoencoderKLWan(base_dim=16).eval(), options)
 
 
 def one_rank(options: Options) -> None:
@@ -63,7 +63,7 @@ def _race_on_one_rank(options: Options) -> dict[str, dict[str, list[float]]]:
         return model(latents, torch.tensor([500], device=latents.device), text, return_dict=False)[0]
 
     return {
-        "Wan VAE a third as wide": race(small_vae(options), call, rivals, repeats, call),
+        "Wan VAE with a sixth of the channels": race(small_vae(options), call, rivals, repeats, call),
         "Wan transformer, dim 512, 4 layers, 512 tokens": race(
             model, denoise, [UNTOUCHED, with_passes("ulysses"), with_passes("ring")], repeats, denoise
         ),
@@ -96,7 +96,7 @@ def _time_operations(options: Options) -> dict[str, list[float]]:
 
 def scaling(options: Options) -> None:
     times, used = run(_scale, options, False), run_for_memory(_scale, options, True, ranks=options.ranks)
-    print(f"\nWan VAE a third as wide, {options.ranks} ranks: growth from {SHAPES['base']}")
+    print(f"\nWan VAE with a sixth of the channels, {options.ranks} ranks: growth from {SHAPES['base']}")
     for measure, found in ("time", times), ("memory", used):
         base = found.pop("base")
         for label, values in found.items():

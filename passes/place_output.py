@@ -13,6 +13,7 @@ from surgery.rewrite.paths import resolve_method
 from surgery.rewrite.plan import Plan
 from surgery.tiling.placement import Placement
 from surgery.tiling.runner import TileRunner
+from surgery.tiling.schedule import AXIS as TILE
 
 _DESCRIPTIONS = {"all": "on every rank", "first": "on the first rank only", "sharded": "in one piece a rank"}
 
@@ -45,12 +46,12 @@ class PlaceOutputPass(Pass):
             raise ValueError(f"place_output conflicts with itself: the result of {path!r} is already placed")
         if not plan.find(lambda path, _: not path):
             return
-        sharded = any(isinstance(module, PatchConv) for module in plan.model.modules())
-        if sharded and not any(WIDTH in other.axes for other in plan.earlier):
+        axes = [axis for axis in (TILE, WIDTH) if any(axis in other.axes for other in plan.earlier)]
+        if WIDTH not in axes and any(isinstance(module, PatchConv) for module in plan.model.modules()):
             raise ValueError("apply place_output to the module that patch_conv3d was applied to")
-        width = plan.mesh.group(WIDTH) if sharded else Group.alone()
+        group = plan.mesh.group(*axes) if axes else Group.alone()
+        width = plan.mesh.group(WIDTH) if WIDTH in axes else Group.alone()
         runner = wrapper_of(getattr(owner, name), TileRunner)
-        group = width if runner is None else runner.ranks.everyone(sharded)
-        placement = Placement(self.on, self.host, self.dim, path, plan.model, group, width, runner)
+        placement = Placement(self.on, self.host, self.dim, path, owner, plan.model, group, width, runner)
         where = _DESCRIPTIONS[self.on] + ", in host memory" * self.host
         plan.wrap(path, placement, f"leaves its result {where}")

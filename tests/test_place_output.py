@@ -117,3 +117,24 @@ def test_the_progress_bar_counts_the_first_ranks_calls(world_size):
         counted(model.decode, latent[:, :, :, :2, :8])  # 2 tiles of 3 frames
     calls = 6 // world_size
     assert not shown.getvalue() if rank() else f"{calls}/{calls}" in shown.getvalue().rsplit("\r")[-1]
+
+
+class Tiled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.decoder = nn.Conv2d(2, 2, 1)
+
+    def decode(self, z):
+        return torch.cat([self.decoder(tile) for tile in z.split(2, -1)], -1)
+
+    def forward(self, z):
+        return self.decode(z).mean(-1)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("method", ["decode", "forward"])
+def test_a_method_around_the_tiled_one(method, world_size):
+    model, z = Tiled(), torch.randn(1, 2, 4, 8)
+    expected = counted(model, z)[0]
+    surgery.apply_passes(model, ["vae_tile", ("place_output", {"on": "sharded", "method": method})])
+    assert_placed(counted(model, z)[0], expected, "sharded" if method == "forward" else "all", world_size)

@@ -8,10 +8,11 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Net, assert_same, check_passes, counted
+from helpers import Net, assert_same, check_passes, counted, rank
 from programs import Comparison, random_layout, view_step, write_step
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import checkpoint
 from vaes import MODELS, build, build_tiled
 
 import surgery
@@ -299,3 +300,62 @@ def test_a_model_for_one_device_can_be_pickled_and_undone():
     actual, mine = counted(surgery.undo(loaded), x)
     assert_same(actual, expected, 0)
     assert mine == everything
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpoint_around_the_model_draws_the_same_noise(reentrant):
+    def gradient(model, seed):
+        torch.manual_seed(seed)
+        leaf = x.clone().requires_grad_()
+        checkpoint(model, leaf, use_reentrant=reentrant).square().sum().backward()
+        return leaf.grad
+
+    model, x = Net(lambda h: F.dropout(h, 0.5)), torch.randn(1, 4, 2, 3, 8)
+    expected = gradient(model, 0)
+    assert_same(gradient(surgery.apply_passes(model, ["vae_fast"]), rank()), expected, 1e-3)
+
+
+class Streaming(Net):
+    def forward(self, window, newest):
+        before = F.pad(window, [1, 1])
+        newest.add_(1)  # a view of the window
+        return self.conv(window) + self.conv(before)[..., 2:], window
+
+
+def test_the_input_keeps_its_aliases():
+    model, x = Streaming(None), torch.randn(1, 4, 2, 3, 4)
+    expected = counted(model, twin := x.clone(), twin[..., -1:])[0]
+    with torch.no_grad():
+        actual, window = surgery.apply_passes(model, ["chunk"])(x, x[..., -1:])
+    assert_same(actual, expected)
+    assert window is x
+
+
+class Residual(Net):
+    def forward(self, x):
+        return x + self.conv(x)
+
+
+@pytest.mark.ranks(2)
+def test_a_residual_from_the_input_is_no_fallback():
+    check_passes(Residual(None), ["vae_fast"], torch.randn(1, 4, 2, 3, 8))
+
+
+@pytest.mark.ranks(2)
+def test_all_ranks_refuse_a_channel_that_is_too_large_for_one():
+    model = Net(lambda h: F.pad(h, [1, 0, 0, 0], value=0.5), channels=1)
+    surgery.apply_passes(model, ["patch_conv3d", ("chunk", {"max_elements": 4096})])
+    with pytest.raises(RuntimeError, match="one channel has"):
+        counted(model, torch.randn(1, 1, 1, 64, 128))
+
+
+def test_a_very_long_dim_is_not_deferred():
+    seen = []
+
+    def join(h):
+        seen.extend(torch.cat([part, part], 1).deferred for part in (h, h.flatten(1)))
+        return h
+
+    counted(surgery.apply_passes(Net(join), ["chunk"]), torch.randn(1, 4, 4, 32, 33))
+    assert [deferred is not None for deferred in seen] == [True, False]

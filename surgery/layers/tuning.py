@@ -5,15 +5,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from surgery._tree import map_result
 from surgery.comm.group import Group
 from surgery.layers.conv import AXIS as WIDTH
 from surgery.local.tuning import tuned
 from surgery.sharding.context import Context
+from surgery.sharding.deferral import Memory
 from surgery.sharding.layout import Layout
 from surgery.sharding.region import Boundary, active_group, call_with_stand_ins, wants_plain_tensors
-from surgery.sharding.tensor import DistributedTensor, shard
+from surgery.sharding.tensor import DistributedTensor, ShardedTensor, shard
 
 #: The name of the region that these passes open when there is none for the width.
 AXIS = "tuning"
@@ -37,8 +40,13 @@ class Tune:
         with tuned(**self.changes):
             if x is None or isinstance(x, DistributedTensor) or wants_plain_tensors() or not _is_image(x):
                 return method(*args, **kwargs)
-            copy = shard(x, Layout.even(Group.alone(), 0, x.size(0)), self.context)
-            return call_with_stand_ins(method, args, kwargs, [(x, copy)])
+            cut = Layout.even(Group.alone(), 0, x.size(0))
+            if torch.is_grad_enabled():  # autograd could not follow writes through both
+                stand_in = shard(x, cut, self.context)
+            else:
+                stand_in = ShardedTensor(x.detach(), cut, x, self.context, Memory(borrowed=True))
+            result = call_with_stand_ins(method, args, kwargs, [(x, stand_in)])
+        return map_result(lambda tensor: x if tensor is stand_in else tensor, result)
 
 
 def _is_image(x: Tensor) -> bool:

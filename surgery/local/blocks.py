@@ -50,6 +50,15 @@ def assemble(shape: Sequence[int], order: Sequence[int], blocks: Iterable[tuple[
     return out
 
 
+def check_channels(before: Sequence[int], after: Sequence[int]) -> None:
+    """Refuse what ``by_channels`` can't cut. The sizes are global, so that all ranks raise or none."""
+    budget, each = current_tuning().budget, math.prod(map(max, before, after))
+    if budget is not None and each > budget.elements:
+        raise RuntimeError(
+            f"chunk can't keep this pad or resize below {budget.elements} elements: one channel has {each}"
+        )
+
+
 def by_channels(function: Callable[[Tensor], Tensor], x: Tensor, tail: Sequence[int]) -> Tensor:
     """``function(x)``, which gives the last dims the sizes ``tail`` and treats the others as a batch.
 
@@ -59,10 +68,6 @@ def by_channels(function: Callable[[Tensor], Tensor], x: Tensor, tail: Sequence[
     each = max(math.prod(tail), math.prod(x.shape[lead:]))
     if budget is None or each * math.prod(x.shape[:lead]) <= budget.elements:
         return function(x)
-    if each > budget.elements:
-        raise RuntimeError(
-            f"chunk can't keep this pad or resize below {budget.elements} elements: one channel has {each}"
-        )
     shape = (*x.shape[:lead], *tail)
     blocks = split(shape, range(lead), lambda sides: each * math.prod(sides[:lead]) <= budget.elements)
     return assemble(shape, stride_order(x), ((b, function(x[_slices(b[:lead])])) for b in blocks))

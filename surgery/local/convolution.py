@@ -99,10 +99,8 @@ class Convolution(Kernel):
         padding = [_zero_margin(index) for index in x.indices[self.first_spatial :]]
         for dim, margin in enumerate(padding, self.first_spatial):
             x = x.window(dim, margin, x.shape[dim] - margin)
-        function = self.function if current_tuning().budget is None else without_unfolding(self.function)
-        return function(
-            x.read(self.order), self.weight, self.bias, self.stride, padding, self.dilation, self.groups
-        )
+        options = self.bias, self.stride, padding, self.dilation, self.groups
+        return without_unfolding(self.function)(x.read(self.order), self.weight, *options)
 
 
 def _zero_margin(index: Index) -> int:

@@ -92,6 +92,9 @@ class Mosaic:
     def to(self, dtype: torch.dtype) -> "Mosaic":
         return replace(self, parts=tuple(Part(at, tensor.to(dtype)) for at, tensor in self.parts))
 
+    def copied(self) -> "Mosaic":
+        return replace(self, parts=tuple(Part(at, tensor.clone()) for at, tensor in self.parts))
+
     def compact(self) -> "Mosaic":
         """With copies of the parts that would keep much larger tensors alive."""
         parts = (

@@ -2,8 +2,9 @@
 
 import inspect
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -38,12 +39,16 @@ class Context:
     def _running_module(self) -> str:
         """Found from the call stack, so that the sharded path pays nothing for it."""
         paths = {} if self.model is None else {id(m): path for path, m in self.model.named_modules()}
-        frame = inspect.currentframe()
-        while frame is not None:
-            if (
-                frame.f_code.co_varnames[:1] == ("self",)
-                and id(module := frame.f_locals.get("self")) in paths
-            ):
-                return paths[id(module)] or type(module).__name__
-            frame = frame.f_back
+        for owner, _ in callers():
+            if id(owner) in paths:
+                return paths[id(owner)] or type(owner).__name__
         return "the backward pass or outside the model"
+
+
+def callers() -> Iterator[tuple[Any, str]]:
+    """For each method on the call stack, from the innermost: its object and its Python module."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if frame.f_code.co_varnames[:1] == ("self",):
+            yield frame.f_locals.get("self"), frame.f_globals.get("__name__", "")
+        frame = frame.f_back

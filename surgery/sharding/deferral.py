@@ -21,6 +21,8 @@ class Memory:
     writes: int = 0
     #: Whether a view steps along the sharded dim. Its pieces can have gaps that the whole has not.
     stepped: bool = False
+    #: Whether it belongs to a plain tensor, whose writes are not seen.
+    borrowed: bool = False
 
     def __post_init__(self) -> None:
         Memory.alive.add(self)

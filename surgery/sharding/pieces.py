@@ -10,6 +10,9 @@ from surgery.comm.collectives import Interval, tracks_grad
 from surgery.sharding.layout import Layout
 from surgery.sharding.tensor import ShardedTensor, piece, shared
 
+# A mosaic has a Python object for each position along each dim.
+_LONGEST_DEFERRED = 8192
+
 
 def largest(tensors: Iterable[Any]) -> ShardedTensor | None:
     """The sharded tensor that would cost most to move."""
@@ -17,8 +20,8 @@ def largest(tensors: Iterable[Any]) -> ShardedTensor | None:
     return max(sharded, key=lambda tensor: (tensor.cut.group.size, tensor.numel()), default=None)
 
 
-def may_defer(x: ShardedTensor) -> bool:
-    return x.context.defers and not tracks_grad(x)
+def may_defer(x: ShardedTensor, result: Tensor) -> bool:
+    return x.context.defers and not tracks_grad(x) and max(result.shape) <= _LONGEST_DEFERRED
 
 
 def autocast_dtype(function: Callable[[Tensor], Tensor], x: Tensor) -> torch.dtype:

@@ -126,10 +126,11 @@ class Boundary:
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if active_group(self.axis) is not None:
             return method(*args, **kwargs)
-        sharded = next((t for t in operands(args, kwargs) if isinstance(t, ShardedTensor)), None)
-        if sharded is not None and backward_id() != -1:  # a recomputation that no exit led to
-            with region(self.axis, sharded.cut.group):
-                return method(*args, **kwargs)
+        if backward_id() != -1:  # a recomputation that no exit led to
+            groups = (t.cut.group for t in operands(args, kwargs) if isinstance(t, ShardedTensor))
+            if group := next((group for group in groups if group.size > 1 or self.group.size == 1), None):
+                with region(self.axis, group):
+                    return method(*args, **kwargs)
         with lockstep(self.name, (args, kwargs), self.group):
             return run_in_region(self.axis, self.group, self.owner, method, args, kwargs)
 

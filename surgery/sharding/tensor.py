@@ -138,7 +138,7 @@ def wrap(local: Tensor, layout: Layout, like: Tensor, context: Context) -> Shard
 def defer(mosaic: Mosaic, layout: Layout, like: Tensor, *sources: ShardedTensor) -> ShardedTensor:
     """As ``wrap``, for pieces that show those of ``sources``. A write to a source writes them out."""
     memories = {m for x in sources for m in (x.deferred.sources if x.deferred else [x.memory])}
-    mosaic = mosaic.compact()
+    mosaic = mosaic.copied() if any(memory.borrowed for memory in memories) else mosaic.compact()
     deferred = Deferred(mosaic, memories, partial(mosaic.write, stride_order(like)))
     return ShardedTensor(deferred, layout, like, sources[0].context)
 
@@ -150,7 +150,10 @@ def piece(tensor: Tensor, layout: Layout) -> Tensor:
     if isinstance(tensor, ShardedTensor):
         if tensor.cut is layout or tensor.cut.can_move_to(layout):
             return tensor.cut.move(_unwrap(tensor), layout)
-        tensor = _unwrap(tensor) if tensor.cut.group.size == 1 else gathered(tensor, "a change of layout")
+        if tensor.cut.group.size == 1:
+            tensor = _unwrap(tensor)
+        else:
+            tensor = gathered(tensor, "a change of layout") if layout.group.size > 1 else whole(tensor)
     if tracks_grad(tensor):
         taken: Tensor = _Take.apply(tensor, layout)
         return taken

@@ -95,8 +95,8 @@ class Job:
         needed = [mine.pop((index, at), script.calls[index].made[at]) for index, at in script.needed]
         leaders = [leader_of[index] for index, _ in script.needed]
 
-        def assembled(tensors: Iterable[Tensor | None]) -> Any:
-            results = {key: tensor for key, tensor in zip(script.needed, tensors) if tensor is not None}
+        def assembled(tensors: Iterable[Tensor]) -> Any:
+            results = dict(zip(script.needed, tensors))
             return assemble(self._start, script, results, self._runner(method, self.args, self.kwargs))
 
         try:

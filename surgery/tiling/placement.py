@@ -14,7 +14,7 @@ from surgery.comm.agreement import lockstep
 from surgery.comm.collectives import tracks_grad
 from surgery.comm.group import Group
 from surgery.layers.conv import AXIS as WIDTH
-from surgery.sharding.context import Context
+from surgery.sharding.context import Context, callers
 from surgery.sharding.layout import Layout
 from surgery.sharding.region import active_group, run_in_region
 from surgery.sharding.tensor import DistributedTensor, ShardedTensor, piece, whole, wrap
@@ -25,7 +25,7 @@ _current: ContextVar["Placement | None"] = ContextVar("placement", default=None)
 
 @dataclass(frozen=True)
 class Placement:
-    """A wrapper for the method ``name`` of ``model``, whose result is on the ranks of ``group``.
+    """A wrapper for the method ``name`` of ``owner`` in ``model``. The ranks of ``group`` call it.
 
     It opens the region itself, so that it gets the result before anything has been gathered.
     ``runner`` is what spreads the same method's tiles, if anything does.
@@ -35,6 +35,7 @@ class Placement:
     host: bool
     dim: int
     name: str
+    owner: Any
     model: nn.Module
     group: Group
     width: Group
@@ -47,7 +48,7 @@ class Placement:
         return placement if placement is not None and placement.runner is runner else None
 
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if active_group(WIDTH) is not None:  # the model itself goes on with the result
+        if active_group(WIDTH) is not None or self._called_by_the_model():
             return method(*args, **kwargs)
         if tracks_grad(*self.model.parameters(), *_tree.find(Tensor, (args, kwargs))):
             raise RuntimeError(f"place_output has no gradient: call {self.name} under torch.no_grad()")
@@ -75,6 +76,14 @@ class Placement:
             return wrap(x.to(device), layout, like, Context())
 
         return _tree.replace(Tensor, held, result)
+
+    def _called_by_the_model(self) -> bool:
+        """Then the model goes on with the result. ``nn.Module.__call__`` of the owner does not count."""
+        modules = set(map(id, self.model.modules()))
+        return any(
+            id(caller) in modules and not (caller is self.owner and source.startswith("torch."))
+            for caller, source in callers()
+        )
 
     def _run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         token = _current.set(self)

@@ -74,13 +74,14 @@ class TileRunner:
         sharded = any(isinstance(module, PatchConv) for module in self.model.modules())
         everyone = self.ranks.everyone(sharded)
         may_cut = self.supplied is not None and self.supplied.may_cut((args, kwargs))
-        if everyone.size == 1 and not may_cut and self.progress is None:
+        serial = everyone.size == 1 and not may_cut
+        if serial and self.progress is None:
             self.report.last_call = "all on one rank"
             return self._run_together(method, args, kwargs, everyone)
 
         with lockstep(self.name, (args, kwargs), everyone):
             job = Job(self.model, self._handling, args, kwargs, everyone, self._scripts)
-            obstacle, calls = None, None
+            obstacle, calls, count = None, None, 1
             try:
                 script = job.script(method)
                 if may_cut:
@@ -95,8 +96,9 @@ class TileRunner:
                     self.report.last_call = f"{count} tiles on {schedule}"
                     return result
             except NotParallel as error:
-                obstacle = f"vae_tile could not spread {self.name} over the ranks: {error}"
-                if self.strict:
+                if not serial:
+                    obstacle = f"vae_tile could not spread {self.name} over the ranks: {error}"
+                if obstacle and self.strict:
                     raise RuntimeError(obstacle) from error
 
             with self._showing(calls, everyone):

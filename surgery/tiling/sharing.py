@@ -14,7 +14,7 @@ from surgery._meta import dense_like
 from surgery.comm.agreement import gather_numbers
 from surgery.comm.collectives import all_reduce, broadcast
 from surgery.sharding.layout import Layout
-from surgery.tiling.phantom import NotParallel
+from surgery.tiling.phantom import NotParallel, Origin, Phantom
 from surgery.tiling.rehearsal import Blank
 from surgery.tiling.schedule import Schedule
 
@@ -49,19 +49,20 @@ def share(
 
 def collect(
     results: list[Tensor | Blank], leaders: Sequence[int], schedule: Schedule, host: bool
-) -> Iterator[Tensor | None]:
-    """As ``share``, but only the first rank gets the results, and they are taken out of ``results``."""
+) -> Iterator[Tensor]:
+    """As ``share``, but all ranks except the first get phantoms. It empties ``results`` as it goes."""
     everyone = schedule.everyone
     for leader in leaders:
         result = results.pop(0)
         blank = result if isinstance(result, Blank) else Blank.of(result)
-        size, device = blank.like.numel(), "cpu" if host else blank.device
+        size, device = blank.like.numel(), torch.device("cpu") if host else blank.device
         source, first = (Layout.on_one_rank(everyone, holder, 0, size) for holder in (leader, 0))
         flat = torch.empty(0, dtype=blank.like.dtype, device=device)
         if everyone.rank == leader and isinstance(result, Tensor):
             flat = result.as_strided((size,), (1,)).to(device)
         flat = source.move(flat, first)
-        yield None if everyone.rank else flat.as_strided(blank.like.shape, dense_like(blank.like).stride())
+        like = dense_like(blank.like)
+        yield Phantom(like, device, Origin()) if everyone.rank else flat.as_strided(like.shape, like.stride())
 
 
 def in_order_of(tensor: Tensor, blank: Blank) -> Tensor:

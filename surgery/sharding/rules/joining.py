@@ -9,7 +9,7 @@ from torch import Tensor
 
 from surgery.local.mosaic import Mosaic
 from surgery.sharding.layout import Layout
-from surgery.sharding.pieces import largest, on_piece
+from surgery.sharding.pieces import largest, may_defer, on_piece
 from surgery.sharding.table import Call, rule
 from surgery.sharding.tensor import ShardedTensor, defer, piece, whole
 
@@ -25,7 +25,7 @@ def cat(call: Call, tensors: list[Tensor], dim: int = 0) -> Tensor:
     layout = leader.cut
     if dim != layout.dim:
         alike = [x for x in tensors if isinstance(x, ShardedTensor) and x.cut == layout]
-        deferrable = call.context.defers and len(alike) == len(tensors)
+        deferrable = may_defer(leader, call.out) and len(alike) == len(tensors)
         if deferrable and (mosaic := Mosaic.cat([x.mosaic.to(call.out.dtype) for x in alike], dim)):
             return defer(mosaic, layout, call.out, *alike)
         layouts = [layout] * len(tensors)

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery._torch import suggest_memory_format
-from surgery.local.blocks import by_channels
+from surgery.local.blocks import by_channels, check_channels
 from surgery.local.mosaic import Mosaic
 from surgery.sharding.layout import Layout
 from surgery.sharding.pieces import autocast_dtype, may_defer, on_piece
@@ -34,11 +34,13 @@ def pad(
             return None
 
     is_local = min(pads, default=0) >= 0 and (mode in _LOCAL_MODES or before == after == 0)
-    if is_local and not value and may_defer(input):
+    if is_local and not value and may_defer(input, like):
         if before or after:
             layout, pads[at : at + 2] = _grown(layout, before, after)
         return defer(_padded_mosaic(input, pads, mode), layout, like, input)
 
+    lead = input.ndim - len(pads) // 2
+    check_channels(input.shape[lead:], like.shape[lead:])
     local = piece(input, layout)
     if before or after:
         if cropped < layout.size:

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from surgery._torch import without_dispatch_modes
 from surgery.comm.collectives import Interval, widened
-from surgery.local.blocks import by_channels
+from surgery.local.blocks import by_channels, check_channels
 from surgery.local.tuning import tuned
 from surgery.sharding.pieces import autocast_dtype, may_defer, on_piece, per_dim, windowed
 from surgery.sharding.table import Call, rule
@@ -80,8 +80,9 @@ def adaptive_avg_pool(call: Call, input: ShardedTensor, output_size: Any) -> Ten
 def _resample(call: Call, x: ShardedTensor, resize: _Resize) -> Tensor | None:
     layout, dim, axis = x.cut, x.cut.dim, x.cut.dim - 2
     nearest = resize.mode.startswith("nearest")
-    if nearest and may_defer(x) and (repeated := _repeated(call, x, resize)) is not None:
+    if nearest and may_defer(x, call.out) and (repeated := _repeated(call, x, resize)) is not None:
         return repeated
+    check_channels(x.shape[2:], resize.sizes)
     if axis < 0:
         return call.wrap(on_piece(resize, piece(x, layout), dim), layout)
     # The CPU's antialiasing kernel is wrong on inputs one position wide, such as probes and thin pieces.
