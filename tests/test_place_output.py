@@ -43,9 +43,9 @@ def assert_placed(actual, expected, on, world_size):
 @pytest.mark.ranks(1, 3)
 @pytest.mark.parametrize("passes", [["vae_fast"], ["vae_tile"], ["patch_conv3d", "vae_tile"]], ids="+".join)
 def test_each_placement(passes, world_size):
-    model, latent = build_tiled("hunyuan")
-    for width in 3, 10:  # one tile, then several
-        x = latent[:, :, :1, :2, :width]
+    model, latent, _ = build("sd")
+    model.tile_latent_min_size, model.tile_sample_min_size, model.use_tiling = 4, 8, True
+    for x in latent[..., :4], latent:  # one tile, then several
         expected = counted(model.decode, x)[0]
         for on, host in ("first", False), ("sharded", False), ("all", True):
             surgery.apply_passes(model, [*passes, ("place_output", {"on": on, "host": host})], strict=True)

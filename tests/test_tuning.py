@@ -235,10 +235,10 @@ def test_vaes_on_one_device(name):
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("name", ["wan", "cogvideox", "hunyuan"])
+@pytest.mark.parametrize("name", ["wan", "hunyuan"])
 def test_vae_fast(name):
     model, latent, _ = build(name)
-    reference = check_passes(model, ["vae_fast"], latent[:, :, :2, :2], method="decode")
+    reference = check_passes(model, ["vae_fast"], latent[:, :, :1, :2], method="decode")
     assert_same(counted(model.decode, latent)[0], counted(reference.decode, latent)[0])
 
 

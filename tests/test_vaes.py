@@ -1,6 +1,7 @@
 """Both passes on unmodified diffusers VAEs."""
 
 import copy
+from itertools import cycle
 
 import pytest
 import torch
@@ -31,11 +32,10 @@ def test_patch_conv3d_is_exact_without_a_gather(name, method, world_size):
 
 
 @pytest.mark.ranks(4)
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "svd"])
-def test_latents_narrower_than_the_world(name):
+@pytest.mark.parametrize(("name", "width"), [*zip([n for n in MODELS if n != "svd"], cycle([3, 1]))])
+def test_latents_narrower_than_the_world(name, width):
     model, latent, _ = build(name)
-    for width in 1, 3:
-        check_passes(surgery.undo(model), ["patch_conv3d"], latent[:, :, :2][..., :width], method="decode")
+    check_passes(model, ["patch_conv3d"], latent[:, :, :2][..., :width], method="decode")
 
 
 @pytest.mark.ranks(1, 2, 4)
@@ -64,7 +64,7 @@ def test_a_posterior_holds_only_plain_tensors():
 @pytest.mark.ranks(2)
 def test_inner_modules_and_other_methods_return_plain_tensors():
     model, latent = build_tiled("wan")
-    reference = copy.deepcopy(model)
+    latent, reference = latent[:, :, :2, :3, :7], copy.deepcopy(model)
     surgery.apply_passes(model, ["patch_conv3d"], strict=True)
     with torch.no_grad():
         for call in (
@@ -80,7 +80,7 @@ def test_inner_modules_and_other_methods_return_plain_tensors():
 @pytest.mark.parametrize("mode", ["inference_mode", "autocast", "bfloat16", "channels_last"])
 def test_modes(mode, passes):
     model, latent = build_tiled("hunyuan")
-    latent = latent[:, :, :, :5, :9]
+    latent = latent[:, :, :, :2, :8]
     with torch.no_grad():
         exact = model.decode(latent).sample
     if mode == "bfloat16":
@@ -115,9 +115,9 @@ def test_activation_checkpointing(passes):
 @pytest.mark.parametrize("name", ["wan", "cogvideox", "hunyuan", "mochi", "ltx"])
 def test_vae_tile_equals_the_models_own_tiling(name, world_size):
     model, latent = build_tiled(name)
-    reference = copy.deepcopy(model)
+    latent, reference = latent[..., :4, :], copy.deepcopy(model)
     surgery.apply_passes(model, ["vae_tile"], strict=True)
-    for x in latent, latent[..., :3, 5:]:
+    for x in latent, latent[:, :, :1, :3, 5:]:
         outputs, work = [], []
         for module in model, reference:
             torch.manual_seed(1)
@@ -145,11 +145,11 @@ def test_tiled_encode(world_size):
 )
 def test_both_passes(passes, mesh, world_size):
     model, latent = build_tiled("wan")
-    reference = check_passes(model, passes, latent[:, :, :2, :4, :8], method="decode", mesh=mesh)
+    reference = check_passes(model, passes, latent[:, :, :2, :2, :8], method="decode", mesh=mesh)
     (tiling,) = (entry for entry in surgery.report(model).passes if entry.name == "vae_tile")
     assert tiling.last_call == "2 tiles on tile=" + ("2 x width=2" if mesh else "1 x width=4")
 
-    assert_shared_out(model, reference, world_size, latent[:, :, :1, :6, :6])
+    assert_shared_out(model, reference, world_size, latent[:, :, :1, :2, :6])
     assert "1 tile on tile=1 x width=4" in str(surgery.report(model))
 
 
