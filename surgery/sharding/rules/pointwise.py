@@ -20,6 +20,7 @@ _UNTAGGED = {
     *("hardswish", "hardswish_backward", "hardsigmoid_backward", "hardtanh_backward", "elu_backward"),
     *("leaky_relu_backward", "mish_backward", "softplus_backward", "leaky_relu", "elu", "celu", "gelu"),
     *("hardtanh", "hardsigmoid", "softplus", "mish", "threshold", "hardshrink", "softshrink"),
+    *("_conj_physical", "conj_physical"),
 }
 
 #: The commonest pointwise functions that always give a new tensor. ``elementwise`` is their short cut.
