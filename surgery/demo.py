@@ -19,7 +19,7 @@ from surgery.comm.world import init
 
 _PASSES = ["patch_conv3d", "vae_tile"]
 _TOLERANCE = 1e-4
-_FRAMES, _HEIGHT, _WIDTH = 2, 16, 26
+_FRAMES, _HEIGHT, _WIDTH = 2, 10, 20
 
 
 class InputError(ValueError):
