@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from surgery.comm.mesh import Mesh, MeshLike
+from surgery.comm.shares import share_again, share_out
 from surgery.registry.base import Pass
 from surgery.registry.compose import PassLike, check_together, resolve
 from surgery.registry.names import name_of
@@ -46,8 +47,9 @@ def apply_passes(
     try:
         for path, target in targets.items():
             check_together([*(step.applied for step in history.own_steps(target)), *instances[path]])
+            own = _mesh_for(target, instances[path], given)
             for instance in instances[path]:
-                steps.append(_apply(target, instance, _mesh_for(target, given), strict))
+                steps.append(_apply(target, instance, own, strict))
     except BaseException:
         for step in reversed(steps):
             step.revert()
@@ -98,12 +100,24 @@ def _module_at(root: Any, path: str) -> nn.Module:
     )
 
 
-def _mesh_for(model: nn.Module, given: Mesh) -> Mesh:
+def _mesh_for(model: nn.Module, passes: Sequence[Pass], given: Mesh) -> Mesh:
     """The passes on one model share one mesh."""
-    earlier = next((step.mesh for step in history.own_steps(model) if step.applied.axes), given)
+    steps = [step for step in history.own_steps(model) if step.applied.axes]
+    wanted = [instance.axes for instance in passes]
+    if not steps:
+        return share_out(wanted, given.ranks) if given.automatic else given
+    earlier = steps[-1].mesh
     if not given.automatic and given != earlier:
         raise ValueError(f"the model is rewritten for {earlier}, not {given}: call surgery.undo(model) first")
-    return earlier
+    if not given.automatic or not earlier.shared:
+        return earlier
+    if mesh := share_again(earlier, [step.applied.axes for step in steps], wanted):
+        return mesh
+    raise ValueError(
+        f"no ranks are left for {', '.join(name_of(instance) for instance in passes if instance.axes)}: "
+        f"all {len(earlier.ranks)} went to {', '.join(step.report.name for step in steps)}. "
+        "Apply the passes in one call, or give each call the same mesh="
+    )
 
 
 def _apply(model: nn.Module, instance: Pass, mesh: Mesh, strict: bool) -> history.Step:

@@ -11,7 +11,8 @@ from surgery._names import unknown
 from surgery.comm.group import Group, Ranks
 from surgery.comm.world import join_if_launched, position
 
-AXES = ("data", "cfg", "pipeline", "tensor", "ring", "ulysses", "tile", "width")
+#: From the quietest to the most talkative, which is the order that puts the latter on adjacent ranks.
+AXES = ("data", "cfg", "pipeline", "tile", "width", "ring", "ulysses", "tensor")
 
 MeshLike = Mapping[str, int] | DeviceMesh
 
@@ -23,6 +24,8 @@ class Mesh:
     sizes: dict[str, int]
     ranks: Ranks
     given_groups: dict[str, Group] = field(default_factory=dict, compare=False, repr=False)
+    #: Whether the passes chose the sizes, and not the user.
+    shared: bool = field(default=False, compare=False)
 
     @staticmethod
     def of(spec: MeshLike | None, needed: Collection[str] = ()) -> "Mesh":
