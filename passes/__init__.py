@@ -1,24 +1,34 @@
 """The built-in passes, one to a file."""
 
 from surgery.passes import vae_fast  # noqa: F401
+from surgery.passes.cfg_parallel import CfgParallelPass
 from surgery.passes.chunk import ChunkPass
+from surgery.passes.data_parallel import DataParallelPass
 from surgery.passes.fold_padding import FoldPaddingPass
 from surgery.passes.fold_upsample import FoldUpsamplePass
 from surgery.passes.fuse_attention import FuseAttentionPass
 from surgery.passes.patch_conv3d import PatchConv3dPass
+from surgery.passes.pipeline_parallel import PipelineParallelPass
 from surgery.passes.place_output import PlaceOutputPass
 from surgery.passes.ring import RingPass
+from surgery.passes.shard_weights import ShardWeightsPass
+from surgery.passes.tensor_parallel import TensorParallelPass
 from surgery.passes.ulysses import UlyssesPass
 from surgery.passes.vae_tile import VaeTilePass
 
 __all__ = [
+    "CfgParallelPass",
     "ChunkPass",
+    "DataParallelPass",
     "FoldPaddingPass",
     "FoldUpsamplePass",
     "FuseAttentionPass",
     "PatchConv3dPass",
+    "PipelineParallelPass",
     "PlaceOutputPass",
     "RingPass",
+    "ShardWeightsPass",
+    "TensorParallelPass",
     "UlyssesPass",
     "VaeTilePass",
 ]

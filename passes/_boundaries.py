@@ -8,6 +8,7 @@ from surgery.comm.group import Group
 from surgery.rewrite.matching import Selectors, select
 from surgery.rewrite.paths import join, resolve_method
 from surgery.rewrite.plan import Plan
+from surgery.sharding.context import Context
 from surgery.sharding.region import Boundary, Unsharded
 
 CONVOLUTIONS = (nn.Conv3d, nn.ConvTranspose3d, nn.Conv2d, nn.ConvTranspose2d)
@@ -21,13 +22,14 @@ def add_boundaries(
     sharding: set[nn.Module],
     methods: Sequence[str],
     exclude: Selectors | None,
+    context: Context,
 ) -> None:
     """Wrap the entry points of every module around one of ``sharding``, and the excluded modules."""
     around = select(plan.model, lambda _, m: m not in sharding and not sharding.isdisjoint(m.modules()))
     for path in dict.fromkeys([*entry_points(around), *methods]):
         plan.wrap(
             path,
-            Boundary(axis, group, path, resolve_method(plan.model, path)[0]),
+            Boundary(axis, group, path, resolve_method(plan.model, path)[0], context),
             "returns plain tensors to outside callers",
         )
     add_exclusions(plan, axis, exclude)

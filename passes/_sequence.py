@@ -66,14 +66,14 @@ class SequencePass(Pass):
             owner, name = resolve_method(plan.model, path)
             owners.add(owner)
             cut_dim = dim if dim is not None else sequence_dim(owner) if isinstance(owner, nn.Module) else -2
-            boundary = Boundary(AXIS, grid.group, path, owner)
+            boundary = Boundary(AXIS, grid.group, path, owner, context)
             wrapper = ShardSequence(cut_dim, context, boundary, parameter_names(getattr(owner, name)))
             plan.wrap(path, wrapper, f"cuts the sequence along dim {cut_dim}")
             if isinstance(owner, nn.TransformerEncoderLayer):
                 plan.wrap(path, without_nesting, "pads nested tensors")
         for path in attention:
             plan.label(path, self.label)
-        add_boundaries(plan, AXIS, grid.group, owners, (), self.exclude)
+        add_boundaries(plan, AXIS, grid.group, owners, (), self.exclude, context)
         plan.note(
             f"the sequence is cut into {grid.group.size}: ring={len(grid.rows)} x ulysses={len(grid.rows[0])}"
         )

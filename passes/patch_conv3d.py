@@ -52,5 +52,5 @@ class PatchConv3dPass(Pass):
             plan.note("it looks for nn.Conv3d, nn.Conv2d and their transposed forms")
             return
 
-        add_boundaries(plan, AXIS, group, patched, self.methods, self.exclude)
+        add_boundaries(plan, AXIS, group, patched, self.methods, self.exclude, sharding.context)
         plan.note(f"activations are cut into {group.size} along dim {self.dim!r}")

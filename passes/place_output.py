@@ -46,6 +46,8 @@ class PlaceOutputPass(Pass):
             raise ValueError(f"place_output conflicts with itself: the result of {path!r} is already placed")
         if not plan.find(lambda path, _: not path):
             return
+        if self.on == "sharded" and plan.mesh.apart:
+            raise ValueError("place_output can't leave a result in pieces on ranks that are set apart")
         axes = [axis for axis in (TILE, WIDTH) if any(axis in other.axes for other in plan.earlier)]
         if WIDTH not in axes and any(isinstance(module, PatchConv) for module in plan.model.modules()):
             raise ValueError("apply place_output to the module that patch_conv3d was applied to")

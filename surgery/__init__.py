@@ -2,9 +2,13 @@
 
 from surgery import fx, passes
 from surgery.api import apply_passes, parallel_vae_tile, report, undo
+from surgery.checkpoint import empty_weights, load_checkpoint, save_checkpoint
+from surgery.comm.topology import Topology
 from surgery.comm.world import init
 from surgery.layers.conv import PatchConv3d
 from surgery.layers.reshard import ReshardLayer, all_gather, all_to_all, gather_sequence, split_sequence
+from surgery.pipeline.runner import pipeline_step, stage_of
+from surgery.recipe import Recipe
 from surgery.registry import Pass, list_passes, register_pass
 from surgery.rewrite.plan import Plan
 from surgery.sharding.attention.foreign import register_attention
@@ -13,19 +17,26 @@ __all__ = [
     "Pass",
     "PatchConv3d",
     "Plan",
+    "Recipe",
     "ReshardLayer",
+    "Topology",
     "all_gather",
     "all_to_all",
     "apply_passes",
+    "empty_weights",
     "fx",
     "gather_sequence",
     "init",
     "list_passes",
+    "load_checkpoint",
     "parallel_vae_tile",
     "passes",
+    "pipeline_step",
     "register_attention",
     "register_pass",
     "report",
+    "save_checkpoint",
     "split_sequence",
+    "stage_of",
     "undo",
 ]

@@ -3,7 +3,7 @@
 import random
 import sys
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from operator import is_
@@ -107,7 +107,7 @@ class Snapshot:
     """Everything that can be reached from ``root`` now. Tensors are referred to, not copied.
 
     With a ``base``, it covers that earlier snapshot too, but walks only what has changed there since.
-    A model is large and changes little from call to call.
+    A model is large and changes little from call to call. What is inside the ``closed`` objects is left out.
 
     Attributes:
         signature: Equal for two states that differ only in their tensors' values, given equal bases.
@@ -116,9 +116,10 @@ class Snapshot:
         iterators: Those that the walk met. They can't be restored.
     """
 
-    def __init__(self, root: Any, base: "Snapshot | None" = None) -> None:
+    def __init__(self, root: Any, base: "Snapshot | None" = None, closed: Iterable[Any] = ()) -> None:
         self.root = root if base is None else base.root_with(root)
         self.paths: dict[int, Path] = {} if base is None else dict(base._numbers)
+        self._closed = set(map(id, closed))
         self.tensors: list[Tensor] = []
         self.iterators: list[Any] = []
         self._objects: list[Any] = []
@@ -142,6 +143,7 @@ class Snapshot:
             signature.append(describe(node))
             if isinstance(node, Tensor):
                 self.tensors.append(node)
+            if isinstance(node, Tensor) or id(node) in self._closed:
                 continue
             saved = _Node(node)
             if not isinstance(node, tuple):

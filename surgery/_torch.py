@@ -18,6 +18,7 @@ __all__ = ["OpOverload", "TorchDispatchMode", "suggest_memory_format"]
 T = TypeVar("T", bound=Tensor)
 
 without_torch_function: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+with_torch_function: Callable[[], Any] = torch._C._EnableTorchFunction
 without_dispatch_modes: Callable[[], Any] = _disable_current_modes
 
 #: Identifies the backward pass that this thread is running, or gives -1.
@@ -32,6 +33,9 @@ HOOK_ATTRIBUTES = frozenset(name for name in vars(nn.Module()) if "hook" in name
 
 #: The attributes in which a module keeps its parameters, buffers and children.
 MEMBER_ATTRIBUTES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
+
+#: The attribute that makes a tensor subclass count as an ``nn.Parameter``.
+PARAMETER_FLAG = "_is_param"
 
 
 def running_node_number() -> int:
@@ -58,6 +62,25 @@ def set_geometry(wrapper: Tensor, like: Tensor) -> None:
     """Give ``wrapper`` the shape and strides of ``like``, without dispatching to it."""
     with no_dispatch():
         wrapper.as_strided_(like.shape, like.stride(), like.storage_offset())
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Give ``tensor`` the class and the contents of ``other``. It keeps its identity and its hooks."""
+    torch.utils.swap_tensors(tensor, other)
+    with without_torch_function():
+        for name in "_backward_hooks", "_post_accumulate_grad_hooks":
+            if (hooks := getattr(tensor, name)) is not None:
+                setattr(tensor, name, hooks)  # this installs them in the new contents
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Callable[..., Any]]:
+    """The live table of the hooks after a module's ``forward``."""
+    return module._forward_hooks
+
+
+def tensor_tables(module: nn.Module) -> list[dict[str, Any]]:
+    """The live tables of a module's own parameters and buffers."""
+    return [module._parameters, module._buffers]
 
 
 def storage_id(tensor: Tensor) -> int:

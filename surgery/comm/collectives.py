@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from surgery._meta import stride_order
+from surgery._torch import backward_id
 from surgery.comm.group import Group
 
 Interval = tuple[int, int]
@@ -62,10 +63,10 @@ def all_reduce(local: Tensor, group: Group) -> Tensor:
 
 def broadcast(tensor: Tensor, source: int, group: Group) -> Tensor:
     """The tensor of the rank with index ``source``. The others give one of that shape. No gradient."""
-    buffer = _as_bytes(tensor.detach()).to(group.wire_device(tensor.device))
+    buffer = as_bytes(tensor.detach()).to(group.wire_device(tensor.device))
     if buffer.numel():
         dist.broadcast(buffer, group.ranks[source], group=group.handle)
-    return _from_bytes(buffer.to(tensor.device), tensor.dtype, tensor.shape)
+    return from_bytes(buffer.to(tensor.device), tensor.dtype, tensor.shape)
 
 
 def tracks_grad(*tensors: Tensor) -> bool:
@@ -77,12 +78,12 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
+def as_bytes(tensor: Tensor) -> Tensor:
     flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # one element may have any stride
 
 
-def _from_bytes(buffer: Tensor, dtype: torch.dtype, shape: Shape) -> Tensor:
+def from_bytes(buffer: Tensor, dtype: torch.dtype, shape: Shape) -> Tensor:
     return buffer.view(dtype).view(shape) if buffer.numel() else buffer.new_empty(shape, dtype=dtype)
 
 
@@ -102,8 +103,8 @@ def start_exchange(
     for slot, send in zip(outbox.split([*chain(*outgoing), 0]), remote):
         slot.view(send.shape).copy_(send)
     work = dist.all_to_all_single(
-        _as_bytes(inbox),
-        _as_bytes(outbox),
+        as_bytes(inbox),
+        as_bytes(outbox),
         [sum(counts) * like.element_size() for counts in incoming],
         [sum(counts) * like.element_size() for counts in outgoing],
         group=group.handle,
@@ -125,8 +126,20 @@ def start_exchange(
 def _exchange(sends: Sequence[Tensor], shapes: Sequence[Shape], group: Group) -> list[Tensor]:
     if group.size == 1:
         return list(sends)
+    if group.takes_turns:
+        _check_partial(group)
+        return [sends[r] if r == group.rank else sends[r].new_zeros(shape) for r, shape in enumerate(shapes)]
     wait = start_exchange([[send] for send in sends], [[shape] for shape in shapes], sends[0], group)
     return [tensor for (tensor,) in wait()]
+
+
+def _check_partial(group: Group) -> None:
+    """A micro-batch may leave out the others' parts of a gradient, since gradients add up in the end."""
+    if backward_id() == -1:
+        raise group.handle(
+            "an operation needs the whole batch, as batch statistics or a loss do, but micro-batches run "
+            "one by one. Use microbatches=1, or leave it out of the model."
+        )
 
 
 def even_intervals(span: Interval, count: int) -> list[Interval]:
@@ -212,8 +225,12 @@ class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, group: Group) -> Tensor:
         ctx.group = group
-        if group.size == 1:
+        if group.takes_turns:
+            _check_partial(group)
+        if group.size == 1 or group.takes_turns or not local.numel():
             return local.clone()
+        if not group.can_sum(local):
+            return all_gather(local, group).sum(0, dtype=local.dtype)
         total = widened(local).to(
             group.wire_device(local.device), memory_format=torch.contiguous_format, copy=True
         )

@@ -1,7 +1,8 @@
 """A set of ranks that work on one tensor."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,13 +11,24 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from surgery._torch import group_timeout
-from surgery.comm.device import current_device
+from surgery.comm.device import backend_sums, current_device
 from surgery.comm.world import join_if_launched, position
 
 Ranks = tuple[int, ...]
 
 # The process groups made so far in each world, by partition. They are reused, never multiplied.
-_made: WeakKeyDictionary[Any, dict[tuple[Ranks, ...], "Group"]] = WeakKeyDictionary()
+_made: WeakKeyDictionary[Any, dict[tuple[int, tuple[Ranks, ...]], "Group"]] = WeakKeyDictionary()
+
+
+class Level(IntEnum):
+    """What a group cuts. A piece may be cut again by a group of a lower level."""
+
+    POSITIONS = 0
+    POOL = 1
+    FEATURES = 2
+    BATCH = 3
+    MICROBATCH = 4
+    STAGE = 5
 
 
 @dataclass(frozen=True)
@@ -26,10 +38,28 @@ class Group:
     ranks: Ranks
     rank: int
     handle: Any = field(default=None, compare=False, repr=False)
+    level: Level = Level.POSITIONS
 
     @property
     def size(self) -> int:
         return len(self.ranks)
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether its members are this one rank at different times, which can't talk to each other."""
+        return self.level is Level.MICROBATCH
+
+    def at_level(self, level: Level) -> "Group":
+        return replace(self, level=level)
+
+    def encloses(self, inner: "Group") -> bool:
+        """Whether ``inner`` can cut this group's pieces: all its members must hold the same one."""
+        return self.level > inner.level and len({*self.ranks} & {*inner.ranks}) == 1
+
+    @staticmethod
+    def turn(index: int, count: int, error: Callable[[str], Exception]) -> "Group":
+        """One of ``count`` micro-batches. ``error`` makes the exception for an attempt to reach another."""
+        return Group((position()[0],) * count, index, error, Level.MICROBATCH)
 
     @staticmethod
     def alone() -> "Group":
@@ -54,10 +84,11 @@ class Group:
         return Group(tuple(dist.get_process_group_ranks(source)), dist.get_rank(source), source)
 
     @staticmethod
-    def from_partition(partition: Sequence[Sequence[int]]) -> "Group":
+    def from_partition(partition: Sequence[Sequence[int]], channel: int = 0) -> "Group":
         """This rank's part of ``partition``. Every rank in it must make the same call.
 
         The process groups are separate from the user's, whose collectives may then interleave freely.
+        So are those of different ``channel``s.
         """
         me, world_size = position()
         parts = tuple(tuple(sorted(part)) for part in partition)
@@ -65,18 +96,22 @@ class Group:
         if len(mine) == 1:
             return Group.alone()
         made = _made.setdefault(dist.group.WORLD, {})
-        if parts not in made:
+        if (channel, parts) not in made:
             timeout = group_timeout(dist.group.WORLD, _wire_device(None, torch.device("cpu")))
             if sum(map(len, parts)) == world_size:
                 handle, _ = dist.new_subgroups_by_enumeration(list(map(list, parts)), timeout=timeout)
             else:
                 handle = dist.new_group(list(mine), timeout=timeout, use_local_synchronization=True)
-            made[parts] = Group.of(handle)
-        return made[parts]
+            made[channel, parts] = Group.of(handle)
+        return made[channel, parts]
 
     def wire_device(self, device: torch.device) -> torch.device:
         """Where a tensor on ``device`` has to be for this group to send it."""
         return _wire_device(self.handle, device)
+
+    def can_sum(self, tensor: torch.Tensor) -> bool:
+        """Whether the backend that would carry ``tensor`` can reduce its dtype."""
+        return backend_sums(_backends(self.handle)[self.wire_device(tensor.device).type], tensor.dtype)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
         return self
@@ -90,8 +125,13 @@ class Group:
         return Group.alone, ()
 
 
+def _backends(handle: Any) -> dict[str, str]:
+    """By device type."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(handle).split(","))
+
+
 def _wire_device(handle: Any, device: torch.device) -> torch.device:
-    backends = dict(pair.split(":") for pair in dist.get_backend_config(handle).split(","))
+    backends = _backends(handle)
     if device.type in backends and backends[device.type] != "gloo":
         return device
     return current_device("cpu" if "cpu" in backends else next(iter(backends)))

@@ -16,7 +16,7 @@ from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
 from surgery.sharding.region import Boundary, active_group
 from surgery.sharding.rules.convolution import keeps_layout
-from surgery.sharding.tensor import DistributedTensor, ShardedTensor, shard
+from surgery.sharding.tensor import DistributedTensor, Proxy, ShardedTensor, on_local, shard
 
 AXIS = "width"
 
@@ -46,9 +46,19 @@ class Sharding:
         """``x`` cut for a convolution. It stays as it is if that will do, or if there is nothing to cut."""
         if isinstance(x, DistributedTensor):
             x = x.settled()
+        if isinstance(x, ShardedTensor) and x.cut.group.level:
+            group = active_group(AXIS)
+            encloses = group is not None and x.cut.group.encloses(group)
+            return on_local(partial(self.apply, spatial_dims=spatial_dims), x) if encloses else x
         cut = x.cut if isinstance(x, ShardedTensor) and x.cut.group.size > 1 else None
         group = cut.group if cut else active_group(AXIS)
-        if group is None or group.size == 1 or x.ndim <= spatial_dims or not x.numel():
+        if (
+            group is None
+            or group.size == 1
+            or isinstance(x, Proxy)
+            or x.ndim <= spatial_dims
+            or not x.numel()
+        ):
             return x
         dim = x.ndim + self.dim
         if cut and keeps_layout(cut, x.ndim - spatial_dims) and (cut.dim == dim or len(cut.holders) > 1):

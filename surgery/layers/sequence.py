@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from surgery.sharding.context import Context
-from surgery.sharding.layout import Layout
+from surgery.sharding.pieces import cut_evenly
 from surgery.sharding.region import Boundary, active_group, call_with_stand_ins
-from surgery.sharding.tensor import DistributedTensor, shard, whole
+from surgery.sharding.tensor import Proxy, whole
 
 #: The region's name. Its group spans the mesh axes ``ring`` and ``ulysses``.
 AXIS = "sequence"
@@ -39,16 +39,15 @@ class ShardSequence:
         x = next(
             (v for v in candidates if isinstance(v, Tensor) and v.is_floating_point() and v.ndim > 1), None
         )
-        if x is None or isinstance(x, DistributedTensor) or x.is_nested:
+        if x is None or isinstance(x, Proxy) or x.is_nested:
             return method(*args, **kwargs)
         if not -x.ndim <= self.dim < x.ndim:
             raise self.context.error(
                 f"the sequence dim is {self.dim}, but the input has shape {tuple(x.shape)}"
             )
-        if x.size(self.dim) == 1 or not x.numel():  # as in each step of generation
+        if (stand_in := cut_evenly(x, group, self.dim % x.ndim, self.context)) is x:
             return method(*args, **kwargs)
-        cut = Layout.even(group, self.dim % x.ndim, x.size(self.dim))
-        return call_with_stand_ins(method, args, kwargs, [(x, shard(x, cut, self.context))])
+        return call_with_stand_ins(method, args, kwargs, [(x, stand_in)])
 
 
 def parameter_names(method: Callable[..., Any]) -> tuple[str, ...]:

@@ -1,10 +1,11 @@
 """The settings that the one-device passes put on the kernels inside a call."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any
+
+from surgery._scopes import setting
 
 
 @dataclass(frozen=True)
@@ -31,10 +32,5 @@ _current = ContextVar("tuning", default=Tuning())  # noqa: B039 (it is frozen)
 current_tuning = _current.get
 
 
-@contextmanager
-def tuned(**changes: Any) -> Iterator[None]:
-    token = _current.set(replace(_current.get(), **changes))
-    try:
-        yield
-    finally:
-        _current.reset(token)
+def tuned(**changes: Any) -> AbstractContextManager[None]:
+    return setting(_current, replace(_current.get(), **changes))

@@ -1,6 +1,6 @@
 """The changes that a pass can make. Each remembers what it needs to take itself back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from inspect import getattr_static
 from typing import Any, Protocol, TypeVar
@@ -103,12 +103,15 @@ class Retype:
 
 
 class Wrap:
-    """Route one object's method through a wrapper. While applied, this edit stands in for the method."""
+    """Route one object's method through a wrapper. While applied, this edit stands in for the method.
+
+    A wrapper goes around the earlier ones, except those with a higher ``layer`` attribute than its own.
+    """
 
     def __init__(self, owner: Any, name: str, wrapper: Wrapper) -> None:
         self.owner, self.__name__ = owner, name
         self.wrapper: Wrapper | None = wrapper
-        self._shadowed = None
+        self._shadowed: Any = None
 
     @property
     def __wrapped__(self) -> Any:
@@ -122,7 +125,18 @@ class Wrap:
             return self.__wrapped__(*args, **kwargs)
         return self.wrapper(self.__wrapped__, *args, **kwargs)
 
+    def _around(self) -> Iterator["Wrap"]:
+        """The edits on this method, from the outermost in."""
+        edit = vars(self.owner).get(self.__name__)
+        while isinstance(edit, Wrap):
+            yield edit
+            edit = edit._shadowed
+
     def apply(self) -> None:
+        layer = getattr(self.wrapper, "layer", 0)
+        if outer := [edit for edit in self._around() if getattr(edit.wrapper, "layer", 0) > layer]:
+            self._shadowed, outer[-1]._shadowed = outer[-1]._shadowed, self
+            return
         self._shadowed = vars(self.owner).get(self.__name__)
         if self._shadowed is None and not hasattr(type(self.owner), self.__name__):
             self._shadowed = getattr(self.owner, self.__name__)  # lent by __getattr__
@@ -130,6 +144,9 @@ class Wrap:
 
     def revert(self) -> None:
         self.wrapper = None  # if another library has wrapped the method since, it still calls this
+        for edit in self._around():
+            if edit._shadowed is self:
+                edit._shadowed = self._shadowed
         if vars(self.owner).get(self.__name__) is not self:
             return
         del vars(self.owner)[self.__name__]

@@ -81,6 +81,10 @@ class Plan:
         """Call ``function``, which may set plain attributes on the module at ``path`` and inside it."""
         self._add(Configure(self._module_at(path), function), path, description)
 
+    def edit(self, path: str, edit: Edit, description: str) -> None:
+        """Add a change of your own: an object with the methods ``apply`` and ``revert``."""
+        self._add(edit, path, description)
+
     def label(self, path: str, text: str) -> None:
         """Show ``text`` at the module at ``path``, in ``print(model)`` and in the report."""
         self._add(Wrap(self._module_at(path), "extra_repr", partial(_with_line, text)), path, text)
@@ -108,7 +112,8 @@ class Plan:
     def _add(self, edit: Edit, path: str, description: str) -> None:
         self.edits.append(edit)
         earlier = self.report.matched.get(path)
-        self.report.matched[path] = f"{earlier}; {description}" if earlier else description
+        is_new = earlier and earlier != description
+        self.report.matched[path] = f"{earlier}; {description}" if is_new else description
 
 
 def _with_line(text: str, extra_repr: Callable[[], str]) -> str:

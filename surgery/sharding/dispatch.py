@@ -1,5 +1,6 @@
 """Sending each operation on a sharded tensor to its rule, or to the gather that stands in for one."""
 
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
@@ -12,10 +13,12 @@ from surgery._torch import (
     decompose,
     is_composite,
     set_geometry,
+    with_torch_function,
     without_torch_function,
     written_tensors,
 )
 from surgery._tree import map_operands, map_result, operands
+from surgery.sharding.pool import call_with_pooled, is_pooled, meets_pooled
 from surgery.sharding.replica import Replica
 from surgery.sharding.rules.pointwise import ELEMENTWISE, elementwise, is_pointwise, pointwise
 from surgery.sharding.table import FUNCTIONS, OPERATORS, SUBSTITUTES, Call, Rule
@@ -24,10 +27,14 @@ from surgery.sharding.tensor import DistributedTensor, ShardedTensor, gathered, 
 aten = torch.ops.aten
 
 # These need the very tensors that they were given.
-_AUTOGRAD_CALLS = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward})
-_QUERIES = frozenset(
-    {Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.is_contiguous, Tensor.is_floating_point}
+_SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
+_AUTOGRAD_CALLS = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward, _SET_GRAD})
+#: These read no values.
+QUERIES = frozenset(
+    {Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.storage_offset, Tensor.is_contiguous}
+    | {Tensor.is_floating_point, Tensor.is_complex, Tensor.element_size, Tensor.__len__}
     | {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")}
+    | {getattr(Tensor, name).__get__ for name in ("layout", "is_nested", "is_meta", "is_cpu", "is_cuda")}
 )
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _WRITING_OPERATORS = frozenset(
@@ -49,15 +56,18 @@ def call_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
     if (substitute := SUBSTITUTES.get(func)) is not None:
         return substitute(*args, **kwargs)
     with without_torch_function():
-        if func in _QUERIES:
+        if func in QUERIES:
             return func(*args, **kwargs)
+        if func == _SET_DATA:
+            return _set_data(*args)
+        if func in _AUTOGRAD_CALLS:
+            return func(*args, **kwargs)
+        if meets_pooled(args, kwargs) and not (_writes_first_argument(func) and is_pooled(args[0])):
+            with with_torch_function():
+                return call_with_pooled(func, args, kwargs)
         if (rule := FUNCTIONS.get(func)) is not None:
             return _apply_function_rule(rule, func, args, kwargs)
-        if func == _SET_DATA:
-            raise _leader(DistributedTensor, args, kwargs).context.error(
-                "assigning to .data can't involve a sharded tensor: use copy_()"
-            )
-        if torch.is_grad_enabled() and func not in _AUTOGRAD_CALLS:
+        if torch.is_grad_enabled():
             if args and _is_plain(args[0]) and _writes_first_argument(func):
                 return _gather_function(func, args, kwargs)
             args, kwargs = map_operands(with_plain_gradient, args, kwargs)
@@ -91,11 +101,28 @@ def call_operator(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any])
 
 
 def _leader(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The operand whose context the call runs in: the first, and if possible one whose gathers count."""
-    if args and isinstance(args[0], kind) and args[0].context.gathers is not None:
-        return args[0]
-    candidates = [tensor for tensor in operands(args, kwargs) if isinstance(tensor, kind)]
-    return min(candidates, key=lambda tensor: tensor.context.gathers is None, default=None)
+    """The operand whose context the call runs in: the first of the outermost level whose gathers count."""
+    leader = None
+    for tensor in operands(args, kwargs):
+        if isinstance(tensor, kind) and (leader is None or _precedence(tensor) > _precedence(leader)):
+            leader = tensor
+    return leader
+
+
+def _precedence(tensor: Any) -> tuple[int, bool]:
+    level = tensor.cut.group.level if isinstance(tensor, ShardedTensor) else 0
+    return level, tensor.context.gathers is not None
+
+
+def _set_data(tensor: Tensor, new: Tensor) -> None:
+    """``Module.to`` does this to weights and to their gradients."""
+    both = isinstance(tensor, ShardedTensor) and isinstance(new, ShardedTensor)
+    if not both or tensor.cut != new.cut or not tensor.cut.group.level:  # type: ignore[attr-defined]
+        raise _leader(DistributedTensor, (tensor, new), {}).context.error(
+            "assigning to .data can't involve a sharded tensor: use copy_()"
+        )
+    _SET_DATA(tensor, new)
+    vars(tensor).update(held=vars(new)["held"], memory=vars(new)["memory"])
 
 
 def _is_plain(value: Any) -> bool:
@@ -123,7 +150,8 @@ def _apply_function_rule(rule: Rule, func: Any, args: tuple[Any, ...], kwargs: d
         return func(*args, **kwargs)
     out = infer(func, *map_operands(_as_float32_meta, args, kwargs))
     if isinstance(out, Tensor) and out.numel():
-        result = rule(Call(func, args, kwargs, out, sharded.context), *args, **kwargs)
+        with with_torch_function() if sharded.cut.group.level else nullcontext():  # for sharded pieces
+            result = rule(Call(func, args, kwargs, out, sharded.context), *args, **kwargs)
         if result is not None:
             return result
     return _gather_function(func, args, kwargs, valid=out is not None)

@@ -1,15 +1,19 @@
 """Which part of a tensor each rank holds."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from itertools import pairwise
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from surgery.comm.collectives import Interval, even_intervals, exchange, fetch
 from surgery.comm.group import Group
+
+if TYPE_CHECKING:
+    from surgery.sharding.advice import Advice
 
 
 @dataclass(frozen=True)
@@ -18,12 +22,15 @@ class Layout:
 
     The dim consists of ``outer`` periods of ``bounds[-1]`` positions, all cut alike. So a tensor that
     is cut along its width stays in place when height and width are flattened into one dim.
+
+    ``advice`` follows the output of a layer that wants to know how its output is best cut.
     """
 
     group: Group
     dim: int
     bounds: tuple[int, ...]
     outer: int = 1
+    advice: "Advice | None" = field(default=None, compare=False, repr=False)
 
     @staticmethod
     def even(group: Group, dim: int, period: int, *, unit: int = 1, outer: int = 1) -> "Layout":
@@ -65,11 +72,13 @@ class Layout:
 
     def at(self, dim: int) -> "Layout":
         """The same cut on another dim."""
-        return self if dim == self.dim else Layout(self.group, dim, self.bounds, self.outer)
+        return self if dim == self.dim else Layout(self.group, dim, self.bounds, self.outer, self.advice)
 
     def window(self, start: int, length: int) -> "Layout":
         """The layout of ``length`` positions from ``start``. The dim must have one period."""
-        return replace(self, bounds=tuple(min(max(bound - start, 0), length) for bound in self.bounds))
+        return Layout(
+            self.group, self.dim, tuple(min(max(bound - start, 0), length) for bound in self.bounds)
+        )
 
     def local_shape(self, shape: Sequence[int], rank: int | None = None) -> tuple[int, ...]:
         length = self.lengths[self.group.rank if rank is None else rank]
@@ -78,10 +87,17 @@ class Layout:
     def take(self, whole: Tensor, rank: int | None = None) -> Tensor:
         """A rank's piece of a tensor that is whole along the dim; by default, this rank's."""
         start, stop = self.interval if rank is None else self.intervals[rank]
+        if self.outer == 1:
+            return whole.narrow(self.dim, start, stop - start)
         return self._merge_periods(self._split_periods(whole).narrow(self.dim + 1, start, stop - start))
 
     def fetch(self, local: Tensor, want: Sequence[Interval]) -> Tensor:
         """The positions ``want[rank]`` of each period, with zeros beyond the ends."""
+        if self.group.level and tuple(want) != self.intervals:
+            return _across(self.group, partial(self._fetch, want=want), local, [self.dim])
+        return self._fetch(local, want)
+
+    def _fetch(self, local: Tensor, want: Sequence[Interval]) -> Tensor:
         if self.outer == 1:
             return fetch(local, self.dim, self.intervals, want, self.group)
         periods = self._split_periods(local)
@@ -100,9 +116,16 @@ class Layout:
             return local
         if self.dim == target.dim:
             return self.fetch(local, target.intervals)
+        return _across(self.group, partial(self._all_to_all, target=target), local, [self.dim, target.dim])
+
+    def _all_to_all(self, local: Tensor, target: "Layout") -> Tensor:
         ranks = range(self.group.size)
         shapes = [self.local_shape(target.local_shape(local.shape), rank) for rank in ranks]
         pieces = exchange([target.take(local, rank) for rank in ranks], shapes, self.group)
+        return self.join(pieces)
+
+    def join(self, pieces: Sequence[Tensor]) -> Tensor:
+        """The whole, from every rank's piece."""
         return self._merge_periods(torch.cat([self._split_periods(p) for p in pieces], self.dim + 1))
 
     def _split_periods(self, tensor: Tensor) -> Tensor:
@@ -110,3 +133,9 @@ class Layout:
 
     def _merge_periods(self, tensor: Tensor) -> Tensor:
         return tensor.flatten(self.dim, self.dim + 1)
+
+
+def _across(*args: Any) -> Tensor:
+    from surgery.sharding.tensor import across  # sharded tensors are made of layouts
+
+    return across(*args)

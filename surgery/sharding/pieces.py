@@ -7,17 +7,51 @@ import torch
 from torch import Tensor
 
 from surgery.comm.collectives import Interval, tracks_grad
+from surgery.comm.group import Group
+from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
-from surgery.sharding.tensor import ShardedTensor, piece, shared
+from surgery.sharding.tensor import (
+    DistributedTensor,
+    ShardedTensor,
+    fits_inside,
+    on_local,
+    piece,
+    shard,
+    shared,
+)
 
 # A mosaic has a Python object for each position along each dim.
 _LONGEST_DEFERRED = 8192
 
 
 def largest(tensors: Iterable[Any]) -> ShardedTensor | None:
-    """The sharded tensor that would cost most to move."""
+    """The sharded tensor that would cost most to move, among those of the outermost level."""
     sharded = (tensor for tensor in tensors if isinstance(tensor, ShardedTensor))
-    return max(sharded, key=lambda tensor: (tensor.cut.group.size, tensor.numel()), default=None)
+    return max(sharded, key=lambda t: (t.cut.group.level, t.cut.group.size, t.numel()), default=None)
+
+
+def at_level(function: Callable[[Tensor], Tensor], x: Tensor, group: Group) -> Tensor:
+    """Apply ``function``, which keeps the shape, to what the ranks of ``group`` have in common of ``x``."""
+    if isinstance(x, ShardedTensor) and x.cut.group.encloses(group):
+        return on_local(lambda local: at_level(function, local, group), x)
+    return function(x)
+
+
+def cut_evenly(x: Tensor, group: Group, dim: int, context: Context) -> Tensor:
+    """A copy of ``x`` with a cut for ``group``, or else ``x``, if it has one or there is nothing to cut."""
+
+    def cut(part: Tensor) -> Tensor:
+        is_free = (
+            fits_inside(part, group)
+            if isinstance(part, ShardedTensor)
+            else not isinstance(part, DistributedTensor)
+        )
+        if is_free and part.numel() and part.size(dim) > 1:
+            return shard(part, Layout.even(group, dim, part.size(dim)), context)
+        # Other ranks may be cutting their pieces, and all must do alike with the result.
+        return part if part is x else part.clone()
+
+    return at_level(cut, x, group)
 
 
 def may_defer(x: ShardedTensor, result: Tensor) -> bool:

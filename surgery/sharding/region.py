@@ -1,56 +1,63 @@
 """The stretch of a call inside which tensors may stay sharded."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from surgery._scopes import setting
 from surgery._torch import after_backward, backward_id, next_node_number, running_node_number, write_count
 from surgery._tree import operands, replace
 from surgery.comm.agreement import lockstep
 from surgery.comm.collectives import tracks_grad
 from surgery.comm.group import Group
+from surgery.sharding.context import Context
 from surgery.sharding.deferral import Memory
-from surgery.sharding.tensor import DistributedTensor, ShardedTensor, whole
+from surgery.sharding.tensor import DistributedTensor, ShardedTensor, cuts_of, on_local, whole
+from surgery.sharding.weights import cut_like
 
-_open: ContextVar[Mapping[str, Group]] = ContextVar("open_regions", default=MappingProxyType({}))
+
+class Region(NamedTuple):
+    """``context`` is that of the tensors that get sharded in it, if they all have one."""
+
+    group: Group
+    context: Context | None = None
+
+
+_open: ContextVar[Mapping[str, Region]] = ContextVar("open_regions", default=MappingProxyType({}))
 _plain = ContextVar("plain_tensors", default=False)
 # Not a context variable, because autograd has threads of its own.
 _reopened: dict[str, tuple[int, range, Group]] = {}
 
 
-@contextmanager
-def region(axis: str, group: Group) -> Iterator[None]:
+def region(axis: str, group: Group, context: Context | None = None) -> AbstractContextManager[None]:
     """Inside, the layers of mesh axis ``axis`` shard over ``group`` and leave their results sharded."""
-    token = _open.set({**_open.get(), axis: group})
-    try:
-        yield
-    finally:
-        _open.reset(token)
+    return regions({**_open.get(), axis: Region(group, context)})
 
 
-@contextmanager
-def plain_tensors(wanted: bool = True) -> Iterator[None]:
+def regions(wanted: Mapping[str, Region]) -> AbstractContextManager[None]:
+    """Inside, just these regions are open."""
+    return setting(_open, wanted)
+
+
+def plain_tensors(wanted: bool = True) -> AbstractContextManager[None]:
     """Inside, not even a pass for one device makes sharded tensors."""
-    token = _plain.set(wanted)
-    try:
-        yield
-    finally:
-        _plain.reset(token)
+    return setting(_plain, wanted)
 
 
+open_regions = _open.get
 wants_plain_tensors = _plain.get
 
 
 def active_group(axis: str) -> Group | None:
-    if axis in (groups := _open.get()):
-        return groups[axis]
+    if axis in (found := _open.get()):
+        return found[axis].group
     if axis in _reopened:
         backward, nodes, group = _reopened[axis]
         if backward == backward_id() and running_node_number() in nodes:
@@ -72,10 +79,11 @@ class Exit:
         return _Exit.apply(tensor, self) if tracks_grad(tensor) else tensor
 
     def gather_gradients(self) -> None:
-        """The backward of a user's own ``autograd.Function`` can hand a parameter a sharded gradient."""
+        """The backward of a user's own ``autograd.Function`` can hand a parameter a gradient of any cut."""
         for parameter in self.owner.parameters() if isinstance(self.owner, torch.nn.Module) else ():
-            if isinstance(parameter.grad, DistributedTensor):
-                parameter.grad = whole(parameter.grad)
+            grad = parameter.grad
+            if grad is not None and any(isinstance(t, DistributedTensor) for t in (grad, parameter)):
+                parameter.grad = cut_like(grad, parameter)
 
 
 class _Exit(torch.autograd.Function):
@@ -94,6 +102,19 @@ class _Exit(torch.autograd.Function):
         return grad, None
 
 
+def is_weight(tensor: Tensor) -> bool:
+    return isinstance(tensor, ShardedTensor) and tensor.is_weight
+
+
+def joined(tensor: Tensor) -> Tensor:
+    """``whole``, except that a micro-batch stays one."""
+    if isinstance(tensor, DistributedTensor):
+        tensor = tensor.settled()
+    if isinstance(tensor, ShardedTensor) and tensor.cut.group.takes_turns:
+        return on_local(whole, tensor) if isinstance(tensor.local, DistributedTensor) else tensor
+    return whole(tensor)
+
+
 def run_in_region(
     axis: str,
     group: Group,
@@ -101,13 +122,16 @@ def run_in_region(
     method: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    context: Context | None = None,
 ) -> Any:
     """Call ``method``, then gather what it returns, and what it stored in its arguments and in ``owner``."""
-    with region(axis, group):
+    with region(axis, group, context):
         leave, result = Exit(axis, group, owner), method(*args, **kwargs)
     if not Memory.alive:
         return result
-    gather = partial(replace, DistributedTensor, lambda x: leave(whole(x)), in_place=True)
+    gather = partial(
+        replace, DistributedTensor, lambda x: x if is_weight(x) else leave(joined(x)), in_place=True
+    )
     result = gather((result, args, kwargs))[0]
     if Memory.alive:  # searching a large model takes a while
         gather(owner)
@@ -122,17 +146,19 @@ class Boundary:
     group: Group
     name: str
     owner: Any = None
+    context: Context | None = None
 
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if active_group(self.axis) is not None:
             return method(*args, **kwargs)
         if backward_id() != -1:  # a recomputation that no exit led to
-            groups = (t.cut.group for t in operands(args, kwargs) if isinstance(t, ShardedTensor))
+            cuts = (cut for tensor in operands(args, kwargs) for cut in cuts_of(tensor))
+            groups = (cut.group for cut in cuts if cut.group.level == self.group.level)
             if group := next((group for group in groups if group.size > 1 or self.group.size == 1), None):
                 with region(self.axis, group):
                     return method(*args, **kwargs)
         with lockstep(self.name, (args, kwargs), self.group):
-            return run_in_region(self.axis, self.group, self.owner, method, args, kwargs)
+            return run_in_region(self.axis, self.group, self.owner, method, args, kwargs, self.context)
 
 
 @dataclass(frozen=True)
@@ -153,6 +179,8 @@ def call_with_plain_tensors(method: Callable[..., Any], args: tuple[Any, ...], k
     pairs: list[tuple[Tensor, Tensor]] = []
 
     def gather(tensor: Tensor) -> Tensor:
+        if is_weight(tensor):
+            return tensor
         pairs.append((tensor, whole(tensor).clone()))
         return pairs[-1][1]
 
@@ -174,5 +202,5 @@ def call_with_stand_ins(
     )
     for original, copy in pairs:
         if copy.memory.writes if isinstance(copy, ShardedTensor) else write_count(copy) != 0:
-            original.copy_(whole(copy))
+            original.copy_(joined(copy))
     return result

@@ -3,18 +3,26 @@
 Autograd sits above the subclass, so every rank records the same graph and a gradient always means
 the whole gradient, however it is stored. Between ``piece`` and ``wrap`` the ranks compute on plain
 local tensors, whose gradients are each rank's contribution.
+
+A piece may itself be sharded, over a group of a lower level. The rules of the outer level then take it,
+and any other tensor of that lower level, for a plain one.
 """
 
+import copy
+import math
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from surgery._meta import dense_like, stride_order
+from surgery._meta import dense_like, infer, stride_order
 from surgery._torch import make_wrapper
+from surgery.comm.agreement import digest, gather_numbers
 from surgery.comm.collectives import all_reduce, tracks_grad
-from surgery.comm.group import Group
+from surgery.comm.group import Group, Level
+from surgery.comm.world import position
 from surgery.local.mosaic import Mosaic
 from surgery.sharding.context import Context
 from surgery.sharding.deferral import Deferred, Memory
@@ -29,6 +37,10 @@ def _dispatch() -> Any:
     return dispatch
 
 
+class Proxy(Tensor):
+    """Stands for a tensor that is elsewhere or not there yet. It sees an operation before the rules do."""
+
+
 class DistributedTensor(Tensor):
     """A tensor whose values are not at its own address. Whatever needs them there gathers or raises."""
 
@@ -36,6 +48,8 @@ class DistributedTensor(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if len(types) > 1 and any(issubclass(kind, Proxy) for kind in types):
+            return NotImplemented
         return _dispatch().call_function(func, args, kwargs or {})
 
     def settled(self) -> Tensor:
@@ -119,6 +133,43 @@ class ShardedTensor(DistributedTensor):
     def settled(self) -> Tensor:
         return self
 
+    @property
+    def is_weight(self) -> bool:
+        """Whether it is a parameter or a buffer, which stays split between calls."""
+        return self.cut.group.level is Level.STAGE or isinstance(self, nn.Parameter)
+
+    @property
+    def placements(self) -> tuple[Layout, ...]:
+        """Its cuts, from the outermost in. This and the next two are named as in ``DTensor``."""
+        return tuple(cuts_of(self))
+
+    def to_local(self) -> Tensor:
+        """What this rank holds."""
+        local = _unwrap(self)
+        return local.to_local() if isinstance(local, ShardedTensor) else local
+
+    def full_tensor(self) -> Tensor:
+        """The whole, as a plain tensor. Every rank must ask."""
+        return whole(self)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        twin = super().__deepcopy__(memo)
+        if self.is_weight:
+            twin = nn.Parameter(twin, self.requires_grad) if isinstance(self, nn.Parameter) else twin
+            memo[id(self)] = twin
+            twin.context = copy.deepcopy(self.context, memo)  # type: ignore[attr-defined]
+        return twin
+
+
+def cuts_of(tensor: Tensor) -> list[Layout]:
+    """The cuts of any tensor, from the outermost in."""
+    return [tensor.cut, *cuts_of(tensor.local)] if isinstance(tensor, ShardedTensor) else []
+
+
+def fits_inside(tensor: ShardedTensor, group: Group) -> bool:
+    """Whether the rules for ``group`` may take ``tensor`` for a plain one."""
+    return bool(group.level) and all(group.encloses(cut.group) for cut in cuts_of(tensor))
+
 
 def wrap(local: Tensor, layout: Layout, like: Tensor, context: Context) -> ShardedTensor:
     """Join the ranks' pieces into a tensor with the shape and strides of the dense tensor ``like``."""
@@ -150,10 +201,14 @@ def piece(tensor: Tensor, layout: Layout) -> Tensor:
     if isinstance(tensor, ShardedTensor):
         if tensor.cut is layout or tensor.cut.can_move_to(layout):
             return tensor.cut.move(_unwrap(tensor), layout)
-        if tensor.cut.group.size == 1:
-            tensor = _unwrap(tensor)
-        else:
-            tensor = gathered(tensor, "a change of layout") if layout.group.size > 1 else whole(tensor)
+        if tensor.cut.group.level > layout.group.level:
+            return piece(peeled(tensor), layout)
+        if not fits_inside(tensor, layout.group):
+            if tensor.cut.group.size == 1:
+                return piece(_unwrap(tensor), layout)
+            if layout.group.size > 1:
+                tensor.context.record("a change of layout")
+            return piece(peeled(tensor), layout)
     if tracks_grad(tensor):
         taken: Tensor = _Take.apply(tensor, layout)
         return taken
@@ -171,8 +226,54 @@ def whole(tensor: Tensor) -> Tensor:
         tensor = tensor.settled()
     if not isinstance(tensor, ShardedTensor):
         return tensor
-    plain: Tensor = _Gather.apply(_unwrap(tensor), tensor.cut, dense_like(tensor))
+    plain: Tensor = _Gather.apply(whole(_unwrap(tensor)), tensor.cut, dense_like(tensor))
     return plain
+
+
+def peeled(tensor: ShardedTensor) -> Tensor:
+    """A copy without the outermost cut. The others stay where they can."""
+    joined: Tensor = _Gather.apply(_unwrap(tensor), tensor.cut, dense_like(tensor))
+    return joined
+
+
+def on_local(function: Callable[[Tensor], Tensor], tensor: ShardedTensor) -> ShardedTensor:
+    """``tensor`` with another piece of the same shape."""
+    return wrap(function(_unwrap(tensor)), tensor.cut, dense_like(tensor), tensor.context)
+
+
+def across(
+    group: Group, collective: Callable[[Tensor], Tensor], local: Tensor, dims: Sequence[int]
+) -> Tensor:
+    """Run a collective of ``group`` that changes only ``dims``, on pieces that may be sharded again.
+
+    Pieces of different sizes may have been cut in different ways, so the ranks compare their cuts.
+    If they differ, each piece is gathered first.
+    """
+    if not group.level:
+        return collective(local)
+    if isinstance(local, DistributedTensor):
+        local = local.settled()
+    inner = local if isinstance(local, ShardedTensor) and local.cut.dim not in dims else None
+    if not group.takes_turns:
+        if group.size in (1, position()[1]):  # no ranks are left to cut a piece
+            return collective(whole(local))
+        cut = inner.cut if inner is not None else None
+        key = cut and (cut.group.level, cut.dim, cut.bounds, cut.outer)
+        if len({number for (number,) in gather_numbers([digest(repr(key).encode())], group)}) > 1:
+            inner = None
+    if inner is None:
+        return collective(whole(local))
+    cut, part = inner.cut, _unwrap(inner)
+    part = across(group, collective, part, dims) if cut.group.level else collective(part)
+    shape = (*part.shape[: cut.dim], cut.size, *part.shape[cut.dim + 1 :])
+    if not math.prod(shape):
+        return part.reshape(shape)
+    return wrap(part, cut, infer(torch.empty, (shape,), {"device": torch.device("meta")}), inner.context)
+
+
+def reduced(local: Tensor, group: Group) -> Tensor:
+    """``all_reduce`` for a piece that may be sharded again."""
+    return across(group, partial(all_reduce, group=group), local, ())
 
 
 def gathered(tensor: Tensor, operation: str) -> Tensor:
@@ -184,9 +285,13 @@ def gathered(tensor: Tensor, operation: str) -> Tensor:
 
 def shared(tensor: Tensor, group: Group) -> Tensor:
     """A whole tensor, such as a weight, for use on each rank's piece. Its gradient is summed."""
-    if isinstance(tensor, ShardedTensor) and tensor.cut.group == group:
-        return tensor.cut.gather(_unwrap(tensor))
-    tensor = whole(tensor)
+    if isinstance(tensor, DistributedTensor):
+        tensor = tensor.settled()
+    if isinstance(tensor, ShardedTensor):
+        if tensor.cut.group == group:
+            return tensor.cut.gather(_unwrap(tensor))
+        if not fits_inside(tensor, group):
+            return shared(peeled(tensor), group)
     return _Share.apply(tensor, group) if tracks_grad(tensor) else tensor
 
 
@@ -223,18 +328,21 @@ def _ordered_like(tensor: Tensor, like: Tensor) -> Tensor:
     order = stride_order(like)
     if tensor.permute(order).is_contiguous():
         return tensor
+    if isinstance(tensor, DistributedTensor):
+        return tensor.permute(order).contiguous().permute([order.index(dim) for dim in range(len(order))])
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 class _Wrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, layout: Layout, like: Tensor, context: Context) -> Tensor:
-        ctx.layout = layout
+        ctx.layout, ctx.nested = layout, isinstance(local, DistributedTensor)
         return wrap(local, layout, like, context)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return piece(grad, ctx.layout), None, None, None
+        local = piece(grad, ctx.layout)
+        return local if ctx.nested else whole(local), None, None, None
 
 
 class _Unwrap(torch.autograd.Function):
@@ -262,15 +370,18 @@ class _Take(torch.autograd.Function):
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, layout: Layout, like: Tensor) -> Tensor:
-        ctx.layout = layout
+        ctx.layout, ctx.nested = layout, isinstance(local, DistributedTensor)
         plain = layout.gather(local)
         if layout.holders == [layout.group.rank]:
             plain = plain.clone()  # it would alias the piece on this rank only
+        if isinstance(plain, ShardedTensor):
+            return wrap(plain.local, plain.cut, like, plain.context)
         return _ordered_like(plain, like).as_strided(like.shape, like.stride()).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return piece(grad, ctx.layout), None, None
+        local = piece(grad, ctx.layout)
+        return local if ctx.nested else whole(local), None, None
 
 
 class _Share(torch.autograd.Function):
@@ -287,9 +398,10 @@ class _Share(torch.autograd.Function):
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, group: Group) -> Tensor:
-        ctx.group = group
-        return all_reduce(part, group)
+        ctx.group, ctx.nested = group, isinstance(part, DistributedTensor)
+        return reduced(part, group)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return shared(grad, ctx.group), None
+        grad = shared(grad, ctx.group)
+        return grad if ctx.nested else whole(grad), None

@@ -1,7 +1,6 @@
 """Tensors that have a shape and no values."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -10,6 +9,7 @@ import torch
 from torch import Tensor
 
 from surgery._meta import infer
+from surgery._scopes import setting
 from surgery._torch import OpOverload, decompose, is_composite, make_wrapper, set_geometry, written_tensors
 from surgery._tree import map_result, operands
 
@@ -71,13 +71,8 @@ class Phantom(Tensor):
         return f"Phantom(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
 
-@contextmanager
-def allowing_phantoms(allowed: bool = True) -> Iterator[None]:
-    token = _allowed.set(allowed)
-    try:
-        yield
-    finally:
-        _allowed.reset(token)
+def allowing_phantoms(allowed: bool = True) -> AbstractContextManager[None]:
+    return setting(_allowed, allowed)
 
 
 def imagine(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], origin: Origin) -> Any:

@@ -5,6 +5,7 @@ from surgery.sharding.rules import (  # noqa: F401
     convolution,
     creation,
     joining,
+    losses,
     matmul,
     normalization,
     padding,

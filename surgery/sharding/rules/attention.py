@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surgery._torch import opened
+from surgery._torch import opened, without_torch_function
 from surgery._tree import map_operands
 from surgery.comm.collectives import tracks_grad
 from surgery.comm.kernels import Kernel, fused_kernel
@@ -36,7 +36,8 @@ def attention(
     if dropout_p:
         # Only torch's own steps draw its noise. On the CPU they all have rules; a fused kernel gathers.
         args, kwargs = map_operands(with_plain_gradient, call.args, call.kwargs)
-        out: Tensor = call.func(*args, **kwargs)
+        with without_torch_function():
+            out: Tensor = call.func(*args, **kwargs)
         return out
     if (cut := _query_cut(query, key, value)) is None or call.out.shape[:-1] != query.shape[:-1]:
         return None
@@ -64,12 +65,24 @@ def attention(
 def _query_cut(query: Tensor, key: Tensor, value: Tensor) -> Layout | None:
     """The query's own cut if it can be attended with, or else an even one of its tokens."""
     tokens = query.ndim - 2
-    if isinstance(query, ShardedTensor):
-        batched_alike = key.shape[:-2] == value.shape[:-2] == query.shape[:-2]
-        if query.cut.dim == tokens or (query.cut.dim < tokens and batched_alike):
-            return query.cut
-    leader = largest([query, key, value])
-    return None if leader is None else Layout.even(leader.cut.group, tokens, query.size(tokens))
+    if (leader := largest([query, key, value])) is None:
+        return None
+    group = leader.cut.group
+    if isinstance(query, ShardedTensor) and query.cut.group.level == group.level:
+        cut = query.cut
+    elif group.level and leader.ndim == query.ndim and leader.cut.size == query.size(leader.cut.dim):
+        cut = leader.cut
+    else:
+        return Layout.even(group, tokens, query.size(tokens))
+    if cut.dim == tokens:
+        return cut
+    heads = tokens - 1
+    batched_alike = key.shape[:-2] == value.shape[:-2] and key.shape[:-3] == query.shape[:-3]
+    if cut.dim > tokens or key.ndim != query.ndim or not batched_alike or key.size(heads) > query.size(heads):
+        return Layout.even(group, tokens, query.size(tokens))
+    if cut.dim == heads and cut.outer == 1 and max(cut.lengths) > -(-cut.size // cut.group.size):
+        return Layout.even(cut.group, heads, cut.size)  # as when q, k and v came from one projection
+    return cut
 
 
 def _ring_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Kernel | None:
@@ -116,6 +129,8 @@ def _attend_in_place(
         if causal:
             positions = cut.at(0).take(torch.arange(cut.size, device=query.device))
             mask, causal = causal_mask(positions, key.size(-2)), False
+    elif key.size(cut.dim) != cut.size:
+        key, value = (nonempty(_for_own_heads(tensor, cut), cut.dim) for tensor in (key, value))
     else:
         key, value = (nonempty(piece(tensor, cut), cut.dim) for tensor in (key, value))
     if mask is not None and mask.ndim >= ndim - cut.dim:
@@ -127,3 +142,18 @@ def _attend_in_place(
         )
 
     return on_piece(attend, piece(query, cut), cut.dim)
+
+
+def _for_own_heads(key: Tensor, cut: Layout) -> Tensor:
+    """Of grouped keys or values, one head for each of this rank's query heads."""
+    count = key.size(cut.dim)
+    served = cut.size // count
+    own = isinstance(key, ShardedTensor) and (key.cut.group, key.cut.dim, key.cut.outer) == (
+        cut.group,
+        cut.dim,
+        1,
+    )
+    held = key.cut if own and isinstance(key, ShardedTensor) else Layout.even(cut.group, cut.dim, count)
+    wanted = [(a // served, -(-b // served)) if cut.outer == 1 else (0, count) for a, b in cut.intervals]
+    index = cut.at(0).take(torch.arange(cut.size, device=key.device)) // served - wanted[cut.group.rank][0]
+    return held.fetch(piece(key, held), wanted).index_select(cut.dim, index)

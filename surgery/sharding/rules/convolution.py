@@ -1,5 +1,6 @@
 """Convolutions and transposed convolutions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,7 +22,8 @@ from surgery.sharding.tensor import ShardedTensor, piece, wrap
 
 def keeps_layout(cut: Layout, first_spatial: int) -> bool:
     """Whether a convolution can run on a tensor as it is cut: along the batch or a whole spatial dim."""
-    return cut.group.size == 1 or cut.dim < first_spatial - 1 or (cut.dim >= first_spatial and cut.outer == 1)
+    spatial = cut.dim >= first_spatial and cut.outer == 1 and not cut.group.level
+    return cut.group.size == 1 or cut.dim < first_spatial - 1 or spatial
 
 
 @rule(F.conv1d, F.conv2d, F.conv3d)
@@ -41,6 +43,9 @@ def convolution(
     cut, like = input.cut, call.like(_memory_format(input, weight))
     tracked = tracks_grad(input, weight) or (bias is not None and tracks_grad(bias))
     weight, bias = shared_weights(cut, weight, bias)
+    if cut.group.level:
+        options = weight, bias, stride, padding, dilation, groups
+        return _on_samples(call, input, lambda x: call.func(x, *options), like)
     conv = Convolution(
         call.func, weight, bias, per_dim(stride, count), per_dim(dilation, count), groups, stride_order(like)
     )
@@ -90,6 +95,9 @@ def transposed_convolution(
         return None
     cut, like = input.cut, call.like(_memory_format(input, weight))
     weight, bias = shared_weights(cut, weight, bias)
+    if cut.group.level:
+        options = weight, bias, stride, padding, output_padding, groups, dilation
+        return _on_samples(call, input, lambda x: call.func(x, *options), like)
     conv = TransposedConvolution(
         call.func, weight, bias, per_dim(stride, count), per_dim(dilation, count), groups, stride_order(like)
     )
@@ -107,6 +115,11 @@ def transposed_convolution(
         return conv(local, starts, [*sizes[:axis], stop - start, *sizes[axis + 1 :]])
 
     return wrap(*windowed(input, like.size(cut.dim), needs, compute), like, call.context)
+
+
+def _on_samples(call: Call, x: ShardedTensor, convolve: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
+    """A piece of the batch may be sharded again, so it gets the call as it was made."""
+    return wrap(on_piece(convolve, piece(x, x.cut), x.cut.dim), x.cut, like, call.context)
 
 
 def _memory_format(input: Tensor, weight: Tensor) -> torch.memory_format:

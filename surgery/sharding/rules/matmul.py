@@ -1,4 +1,4 @@
-"""Linear layers and matrix products."""
+"""Linear layers, embeddings and matrix products."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surgery.sharding.pieces import largest, shared_weights
+from surgery.sharding.pieces import broadcast_piece, largest, nonempty, on_piece, shared_weights
 from surgery.sharding.table import Call, rule
 from surgery.sharding.tensor import ShardedTensor, piece, shared, summed
 
@@ -15,19 +15,61 @@ aten = torch.ops.aten
 
 @rule(F.linear)
 def linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    if not isinstance(input, ShardedTensor) or input.cut.dim == input.ndim - 1:
+    """The input's tokens stay cut, or else the weight's outputs or inputs do."""
+    leader = largest([input, weight])
+    if leader is None or weight.ndim != 2 or (bias is not None and bias.ndim > 1):
         return None
-    if bias is not None and bias.ndim > 1:
+    level, last = leader.cut.group.level, input.ndim - 1
+    if isinstance(input, ShardedTensor) and input.cut.group.level == level and input.cut.dim != last:
+        layout = input.cut
+        weight, bias = shared_weights(layout, weight, bias)
+        local = piece(input, layout)
+        if isinstance(weight, ShardedTensor):
+            return call.wrap(on_piece(lambda x: F.linear(x, weight, bias), local, layout.dim), layout)
+        return call.wrap(F.linear(local, weight, bias), layout)
+
+    if not (isinstance(weight, ShardedTensor) and weight.cut.group.level == level):
+        layout = leader.cut.at(1)
+    elif (layout := weight.cut).dim == 0:
+        x, bias = (
+            shared(input, layout.group),
+            None if bias is None else nonempty(broadcast_piece(bias, layout, 1), 0),
+        )
+        local = F.linear(x, nonempty(piece(weight, layout), 0), bias)
+        return call.wrap(local if layout.lengths[layout.group.rank] else local[..., :0], layout.at(last))
+    out = summed(F.linear(piece(input, layout.at(last)), piece(weight, layout)), layout.group)
+    return out if bias is None else out + bias.to(out.dtype)
+
+
+@rule(F.embedding)
+def embedding(
+    call: Call,
+    input: Tensor,
+    weight: Tensor,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Tensor | None:
+    if max_norm is not None and isinstance(weight, ShardedTensor):
+        raise call.context.error("an embedding with max_norm writes to its weight, which can't then be split")
+    if not isinstance(input, ShardedTensor) or max_norm is not None or scale_grad_by_freq or sparse:
         return None
     layout = input.cut
-    return call.wrap(F.linear(piece(input, layout), *shared_weights(layout, weight, bias)), layout)
+    return call.wrap(F.embedding(piece(input, layout), shared(weight, layout.group), padding_idx), layout)
 
 
 @rule(aten.mm.default, aten.bmm.default)
 def product(call: Call, a: Tensor, b: Tensor) -> Tensor:
     """A left factor that is cut by rows stays, as queries do in attention; else the larger one does."""
-    leader = a if isinstance(a, ShardedTensor) and a.cut.dim == a.ndim - 2 else largest([a, b])
+    leader = largest([a, b])
     assert leader is not None
+    if isinstance(a, ShardedTensor) and (a.cut.dim, a.cut.group.level) == (
+        a.ndim - 2,
+        leader.cut.group.level,
+    ):
+        leader = a
     layout, rows, columns = leader.cut, a.ndim - 2, a.ndim - 1
     if layout.dim < rows:
         return call.wrap(call.func(piece(a, layout), piece(b, layout)), layout)

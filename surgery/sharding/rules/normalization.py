@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery._torch import suggest_memory_format
-from surgery.comm.collectives import all_reduce, widened
+from surgery.comm.collectives import widened
 from surgery.sharding.layout import Layout
 from surgery.sharding.pieces import broadcast_piece, on_piece, shared_weights
 from surgery.sharding.rules.reductions import moments
 from surgery.sharding.table import Call, rule
-from surgery.sharding.tensor import ShardedTensor, piece, shared
+from surgery.sharding.tensor import ShardedTensor, piece, reduced, shared
 
 
 @rule(F.group_norm)
@@ -147,9 +147,7 @@ def rms_norm(
         return call.wrap(F.rms_norm(local, normalized_shape, weight, eps), layout)
     dtype = F.rms_norm(input.local.new_empty((0, *normalized_shape)), normalized_shape, weight).dtype
     local = widened(local)
-    mean_square = all_reduce(local.square().sum(dims, keepdim=True), layout.group) / math.prod(
-        normalized_shape
-    )
+    mean_square = reduced(local.square().sum(dims, keepdim=True), layout.group) / math.prod(normalized_shape)
     local = local * torch.rsqrt(mean_square + (torch.finfo(local.dtype).eps if eps is None else eps))
     if weight is not None:
         local = local * broadcast_piece(weight, layout, input.ndim)

@@ -1,5 +1,6 @@
 """Operations that treat each element by itself."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from torch import Tensor
 from surgery._meta import infer
 from surgery._torch import OpOverload, written_tensors
 from surgery._tree import map_operands, operands
+from surgery.comm.group import Group, Level
 from surgery.sharding.pieces import broadcast_piece, largest
 from surgery.sharding.table import Call, rule
-from surgery.sharding.tensor import DistributedTensor, ShardedTensor, defer, whole, wrap
+from surgery.sharding.tensor import DistributedTensor, ShardedTensor, defer, peeled, whole, wrap
 
 # Pointwise operators that torch, in some supported release, does not tag as such.
 _UNTAGGED = {
@@ -74,6 +76,9 @@ def pointwise(call: Call, *args: Any, **kwargs: Any) -> Any:
             return None
     elif (spanning := largest(t for t in operands(args, kwargs) if _spans(t, shape))) is not None:
         leader = spanning
+        if _modulates(leader, operands(args, kwargs)):
+            args, kwargs = map_operands(lambda t: _without(leader.cut.group, t), args, kwargs)
+            return call.func(*args, **kwargs)
     else:  # each sharded operand is one position wide, and is repeated along that dim
         args, kwargs = map_operands(whole, args, kwargs)
         return call.func(*args, **kwargs)
@@ -98,3 +103,14 @@ def convert(call: Call, x: ShardedTensor, **kwargs: Any) -> Any:
 
 def _spans(tensor: Tensor, shape: torch.Size) -> bool:
     return isinstance(tensor, ShardedTensor) and tensor.cut.size == shape[tensor.cut.dim - tensor.ndim]
+
+
+def _without(group: Group, tensor: Tensor) -> Tensor:
+    return peeled(tensor) if isinstance(tensor, ShardedTensor) and tensor.cut.group == group else tensor
+
+
+def _modulates(leader: ShardedTensor, tensors: Iterable[Tensor]) -> bool:
+    """Whether split features scale or shift larger hidden states, which are better left whole."""
+    if leader.cut.group.level is not Level.FEATURES or leader.cut.dim != leader.ndim - 1:
+        return False
+    return any(t.numel() > leader.numel() and t.shape[-1:] == leader.shape[-1:] for t in tensors)

@@ -41,8 +41,8 @@ def moments(local: Tensor, dims: Sequence[int], layout: Layout) -> tuple[Tensor,
     local = nonempty(widened(local), layout.dim)
     mean = local.mean(list(dims), keepdim=True)
     var = (local - mean).square_().mean(list(dims), keepdim=True)  # var_mean is five times slower on a CPU
-    variances, means = all_gather(torch.stack([var, mean]), layout.group).unbind(1)
-    shares = mean.new_tensor([length / layout.size for length in layout.lengths]).view(-1, *[1] * mean.ndim)
+    variances, means = all_gather(whole(torch.stack([var, mean])), layout.group).unbind(1)
+    shares = means.new_tensor([length / layout.size for length in layout.lengths]).view(-1, *[1] * mean.ndim)
     mean = (shares * means).sum(0)
     return (shares * (variances + (means - mean).square())).sum(0), mean
 
@@ -145,4 +145,7 @@ def spread(call: Call, x: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _finished(result: Tensor, like: Tensor) -> Tensor:
+    if isinstance(result, ShardedTensor) and like.is_contiguous():
+        return result.reshape(like.shape).to(like.dtype, copy=True, memory_format=torch.contiguous_format)
+    result = whole(result)
     return torch.empty_like(like, device=result.device).copy_(result.reshape(like.shape))

@@ -110,6 +110,8 @@ def view(call: Call, x: ShardedTensor, *_: Any) -> Tensor | None:
         return None
 
     source, target = cuts
+    if (advice := x.cut.advice) is not None:
+        advice.viewed(target := replace(target, advice=advice))
     local_shape = target.local_shape(like.shape)
     if source == x.cut and _viewable(x, like):
         return _view_of(x, x.local.view(local_shape), target, like)
@@ -167,6 +169,9 @@ def _slice(x: ShardedTensor, dim: int, indices: range, like: Tensor) -> Tensor |
     if dim != layout.dim:
         return _view_of(x, aten.slice(x.local, dim, indices.start, indices.stop, indices.step), layout, like)
 
+    if layout.advice is not None:
+        layout.advice.sliced(layout, indices.start, indices.stop)
+
     def held_below(index: int) -> int:
         """How many of this rank's positions come before ``index``."""
         (periods, rest), (start, stop) = divmod(index, layout.period), layout.interval
@@ -209,6 +214,8 @@ def _select(x: ShardedTensor, dim: int, index: int, like: Tensor) -> Tensor | No
         return _view_of(x, x.local.select(dim, index), layout.at(layout.dim - (dim < layout.dim)), like)
     if not like.ndim:
         return None
+    if layout.advice is not None:
+        layout.advice.sliced(layout, index, index + 1)
     period, position = divmod(index, layout.period)
     holder = bisect_right(layout.bounds, position) - 1
     start, stop = layout.interval

@@ -1,0 +1,72 @@
+"""What ``data_parallel`` and ``cfg_parallel`` have in common: where the batch is cut, and on which ranks."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from surgery.comm.group import Group, Level
+from surgery.layers.batch import AXIS, Batch, ShardBatch
+from surgery.layers.guidance import TakeTurns
+from surgery.layers.sequence import parameter_names
+from surgery.passes._boundaries import add_boundaries, entry_points
+from surgery.passes._transformers import sequence_dim
+from surgery.registry import Pass
+from surgery.rewrite.paths import resolve_method
+from surgery.rewrite.plan import Plan
+from surgery.sharding.context import Context
+from surgery.sharding.region import Boundary
+
+
+@dataclass(frozen=True)
+class BatchPass(Pass):
+    """Shards the batch on entering the model. The second such pass takes over with both axes.
+
+    Args:
+        dim: The batch dim of the inputs. Default: 0, or 1 for a model that takes the sequence first.
+    """
+
+    conflicts = ("vae_tile", "place_output")
+
+    dim: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.dim is not None and self.dim < 0:
+            raise ValueError(f"dim counts from the front, since inputs differ in length; got {self.dim}")
+
+    def plan(self, plan: Plan) -> None:
+        passes = [self, *(other for other in plan.earlier if isinstance(other, BatchPass))]
+        axes = [axis for other in passes for axis in other.axes]
+        if len(set(axes)) < len(axes):
+            raise ValueError(f"{plan.report.name} conflicts with itself: it is already applied")
+        dim = next((other.dim for other in passes if other.dim is not None), None)
+        group = plan.mesh.group(*sorted(axes)).at_level(Level.BATCH)
+        context = Context(plan.model, plan.report.gathers, plan.strict)
+
+        modules = outermost_callable(plan)
+        for path in entry_points(modules):
+            owner, name = resolve_method(plan.model, path)
+            batch = batch_of(owner, name, dim)
+            wrapper = ShardBatch(batch, context, Boundary(AXIS, group, path, owner, context))
+            plan.wrap(path, wrapper, f"cuts the batch along dim {batch.dim}")
+            if "cfg" in axes:
+                data = (plan.mesh.group("data") if "data" in axes else Group.alone()).at_level(Level.BATCH)
+                within = Boundary(AXIS, data, path, owner, context)
+                turns = TakeTurns(owner, batch, plan.mesh.group("cfg"), within, plan.report)
+                plan.wrap(path, turns, "spreads consecutive calls on the same latents")
+        if modules:
+            add_boundaries(plan, AXIS, group, set(modules.values()), (), self.exclude, context)
+            plan.note(f"the batch is cut into {group.size}")
+
+
+def batch_of(owner: nn.Module, method: str, dim: int | None) -> Batch:
+    if dim is None:
+        is_torch_layer = type(owner).__module__.startswith("torch.nn.")
+        dim = int(is_torch_layer and sequence_dim(owner) == 0)
+    return Batch(dim, parameter_names(getattr(owner, method)))
+
+
+def outermost_callable(plan: Plan) -> dict[str, nn.Module]:
+    """The model itself, unless it is a mere container or ``include`` names parts of it."""
+    found = plan.find(lambda path, module: bool(entry_points({path: module})))
+    inside = {inner for module in found.values() for inner in module.modules() if inner is not module}
+    return {path: module for path, module in found.items() if module not in inside}

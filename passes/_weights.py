@@ -1,0 +1,38 @@
+"""What the passes that split weights have in common."""
+
+from collections import defaultdict
+
+from torch import Tensor, nn
+
+from surgery.comm.group import Group
+from surgery.rewrite.paths import join
+from surgery.rewrite.plan import Plan
+from surgery.sharding.context import Context
+from surgery.sharding.layout import Layout
+from surgery.sharding.tensor import cuts_of
+from surgery.sharding.weights import Split
+
+
+def users_of(model: nn.Module) -> dict[int, set[nn.Module]]:
+    """By the id of each parameter and buffer, the modules that have it as their own."""
+    users = defaultdict(set)
+    for module in model.modules():
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            users[id(tensor)].add(module)
+    return users
+
+
+def clash(weight: Tensor, group: Group) -> str | None:
+    """Why ``group`` can't cut a weight that other passes may have cut, if there is a reason."""
+    others = (cut.group for cut in cuts_of(weight))
+    if all(group.encloses(other) or other.encloses(group) for other in others):
+        return None
+    return "its weight is already split over some of these ranks"
+
+
+def split(
+    plan: Plan, path: str, name: str, weight: Tensor, layout: Layout, context: Context, text: str
+) -> None:
+    """Add the edit that splits the weight ``name`` of the module at ``path``. One rank needs none."""
+    if layout.group.size > 1:
+        plan.edit(path, Split(join(path, name), weight, layout, context), text)

@@ -1,0 +1,142 @@
+"""``pipeline_parallel``: place a model's stack of blocks on stages."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from torch import nn
+
+from surgery.comm.group import Group, Level
+from surgery.passes._batch import batch_of
+from surgery.passes._boundaries import entry_points, has_method
+from surgery.passes._transformers import attention_modules
+from surgery.passes._weights import clash, split, users_of
+from surgery.pipeline.call import Stages
+from surgery.pipeline.placement import Method, Stage, place
+from surgery.pipeline.run import Block
+from surgery.pipeline.runner import Runner
+from surgery.registry import Pass, register_pass
+from surgery.rewrite.matching import select
+from surgery.rewrite.paths import join, resolve_method
+from surgery.rewrite.plan import Plan
+from surgery.sharding.context import Context
+from surgery.sharding.layout import Layout
+from surgery.sharding.weights import obstacle
+
+AXIS = "pipeline"
+
+_MOST_MICROBATCHES = 4096
+# A stack that is this much lighter than the heaviest one stays on every rank.
+_MINOR = 10
+
+
+@register_pass("pipeline_parallel")
+@dataclass(frozen=True)
+class PipelineParallelPass(Pass):
+    """Gives each stage consecutive blocks, and only their weights. What is outside them stays everywhere.
+
+    Args:
+        placement: ``"bytes"`` evens out the parameter bytes, ``"count"`` the number of blocks, and
+            ``"balanced"`` both as far as it can. Or a list with each block's stage.
+        lighten_last: With ``"count"``, give the last stage, which runs the head, up to two blocks fewer.
+        microbatches: Cut the batch into at most this many parts, so that the stages work at the same time.
+        dim: The batch dim of the inputs.
+        methods: Dotted paths of methods that call blocks, beside ``forward``, ``encode`` and ``decode``.
+    """
+
+    axes = (AXIS,)
+    conflicts = ("vae_tile", "place_output", "pipeline_parallel")
+
+    placement: Method | Sequence[int] = "balanced"
+    lighten_last: bool = False
+    microbatches: int = 1
+    dim: int | None = None
+    methods: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.microbatches <= _MOST_MICROBATCHES:
+            raise ValueError(f"microbatches must be from 1 to {_MOST_MICROBATCHES}, not {self.microbatches}")
+        if self.lighten_last and self.placement != "count":
+            raise ValueError("lighten_last goes with placement='count'")
+        if self.dim is not None and self.dim < 0:
+            raise ValueError(f"dim counts from the front, since inputs differ in length; got {self.dim}")
+
+    def plan(self, plan: Plan) -> None:
+        stack = _blocks(plan.model)
+        if not (blocks := plan.find(lambda _, module: module in stack)):
+            plan.note("it looks for an nn.ModuleList or nn.Sequential of modules with parameters")
+            return
+        parts, group = plan.mesh.partition(AXIS), plan.mesh.group(AXIS).at_level(Level.STAGE)
+        context = Context(plan.model, plan.report.gathers, plan.strict)
+        numbers = place(
+            [_bytes(block) for block in blocks.values()], group.size, self.placement, self.lighten_last
+        )
+
+        homes = {module: n for block, n in zip(blocks.values(), numbers) for module in block.modules()}
+        for block, number in zip(blocks.values(), numbers):
+            homes |= {module: -1 for module in block.modules() if homes[module] != number}
+        users, seen = users_of(plan.model), set()
+        for (path, block), number in zip(blocks.items(), numbers):
+            stage = Stage(number, tuple(sorted(sorted(part)[number] for part in parts)))
+            text = f"stage {number}, on ranks {list(stage.ranks)}"
+            plan.wrap(path, Block(block, path, stage, group.size), text)
+            for name, weight in (*block.named_parameters(), *block.named_buffers()):
+                if {homes.get(user) for user in users[id(weight)]} != {number}:
+                    plan.skip(join(path, name), "it is used outside its stage too, so every rank holds it")
+                elif reason := obstacle(weight) or clash(weight, group):
+                    raise ValueError(f"pipeline_parallel can't place {join(path, name)}: {reason}")
+                elif weight.ndim and weight.numel() and id(weight) not in seen:
+                    seen.add(id(weight))
+                    split(
+                        plan,
+                        path,
+                        name,
+                        weight,
+                        Layout.on_one_rank(group, number, 0, len(weight)),
+                        context,
+                        text,
+                    )
+
+        back = Group.from_partition(parts, channel=1)
+        stages = Stages(plan.model, list(blocks.values()), group, back, self.microbatches, context)
+        around = select(plan.model, lambda _, m: m not in homes and not homes.keys().isdisjoint(m.modules()))
+        for path in dict.fromkeys([*entry_points(around), *self.methods]):
+            plan.wrap(
+                path,
+                Runner(stages, batch_of(*resolve_method(plan.model, path), self.dim), path),
+                "runs the stages",
+            )
+        for path, module in around.items():
+            if isinstance(module, nn.TransformerEncoder):  # only the first stage would make nested tensors
+                plan.configure(path, partial(setattr, module, "use_nested_tensor", False), "pads its input")
+
+
+def _bytes(module: nn.Module) -> int:
+    return sum(p.numel() * p.element_size() for p in module.parameters() if not obstacle(p))
+
+
+def _blocks(model: nn.Module) -> set[nn.Module]:
+    """The members of the heavy stacks; of those with attention, if there are any."""
+    attention, stacks = attention_modules(model), list(_stacks(model))
+    attending = [stack for stack in stacks if any(not attention.isdisjoint(m.modules()) for m in stack)]
+    sizes = [(sum(map(_bytes, stack)), stack) for stack in attending or stacks]
+    heaviest = max((size for size, _ in sizes), default=0)
+    return {block for size, stack in sizes if size * _MINOR > heaviest for block in stack}
+
+
+def _stacks(module: nn.Module) -> Iterator[list[nn.Module]]:
+    """The outermost lists of modules. One that mostly is a single member with a stack in it is opened."""
+    if isinstance(module, (nn.ModuleList, nn.Sequential)) and (members := _members(module)):
+        heaviest = max(members, key=_bytes)
+        is_odd = sum(type(member) is type(heaviest) for member in members) == 1 < len(members)
+        inner = (stack for stack in _stacks(heaviest) if sum(map(_bytes, stack)) * 2 > _bytes(module))
+        if not is_odd or next(inner, None) is None:
+            yield members
+            return
+    for child in module.children():
+        yield from _stacks(child)
+
+
+def _members(container: nn.Module) -> list[nn.Module]:
+    children = (child for child in container.children() if next(child.parameters(), None) is not None)
+    return [m for child in children for m in ([child] if has_method(child, "forward") else _members(child))]

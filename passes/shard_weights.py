@@ -1,0 +1,65 @@
+"""``shard_weights``: pool the ranks' memory for weights."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from surgery.comm.group import Level
+from surgery.passes._boundaries import add_boundaries, entry_points
+from surgery.passes._weights import clash, split
+from surgery.registry import Pass, register_pass
+from surgery.rewrite.paths import resolve_method
+from surgery.rewrite.plan import Plan
+from surgery.sharding.context import Context
+from surgery.sharding.layout import Layout
+from surgery.sharding.region import Boundary
+from surgery.sharding.tensor import cuts_of
+from surgery.sharding.weights import obstacle
+
+_REGION = "weights"
+_TEXT = "keeps a part of each weight, and gathers it for each use"
+
+
+@register_pass("shard_weights")
+@dataclass(frozen=True)
+class ShardWeightsPass(Pass):
+    """Each rank stores a part of every parameter with two dims or more, and of its gradient.
+
+    It takes no ranks of its own: it pools those that hold the same weights and make the same calls.
+    """
+
+    axes = ("data", "ring", "ulysses", "width")
+    conflicts = ("vae_tile", "shard_weights")
+    after = ("tensor_parallel",)
+
+    def plan(self, plan: Plan) -> None:
+        group = plan.mesh.group(*self.axes).at_level(Level.POOL)
+        context = Context(plan.model, plan.report.gathers, plan.strict)
+        owners: dict[str, nn.Module] = {}
+        seen: set[int] = set()
+        for path, module in plan.find(lambda _, module: bool(_matrices(module))).items():
+            for name, weight in _matrices(module).items():
+                if reason := obstacle(weight) or clash(weight, group) or _reason(weight):
+                    plan.skip(path, reason)
+                    continue
+                owners[path] = module
+                if id(weight) not in seen:
+                    seen.add(id(weight))
+                    dim = 0 if weight.size(0) >= group.size else weight.shape.index(max(weight.shape))
+                    split(plan, path, name, weight, Layout.even(group, dim, weight.size(dim)), context, _TEXT)
+        for path in entry_points(owners):
+            boundary = Boundary(_REGION, group, path, resolve_method(plan.model, path)[0], context)
+            plan.wrap(path, boundary, "returns plain tensors to outside callers")
+        if owners:
+            add_boundaries(plan, _REGION, group, set(owners.values()), (), None, context)
+            plan.note(f"weights are pooled over {group.size} rank{'s' * (group.size > 1)}")
+
+
+def _matrices(module: nn.Module) -> dict[str, nn.Parameter]:
+    own = module.named_parameters(recurse=False)
+    return {name: weight for name, weight in own if obstacle(weight) or (weight.ndim > 1 and weight.numel())}
+
+
+def _reason(weight: Tensor) -> str | None:
+    is_split = any(cut.group.level is Level.FEATURES for cut in cuts_of(weight))
+    return "tensor_parallel has split it" if is_split else None

@@ -1,0 +1,98 @@
+"""``tensor_parallel``: split the weights and the features of attention and MLPs."""
+
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
+
+from surgery.comm.group import Group, Level
+from surgery.layers.linear import AXIS, COLUMNS, SplitLinear
+from surgery.passes._boundaries import add_boundaries
+from surgery.passes._transformers import attention_modules, blocks
+from surgery.passes._weights import clash, split, users_of
+from surgery.registry import Pass, register_pass
+from surgery.rewrite.paths import join
+from surgery.rewrite.plan import Plan
+from surgery.sharding.advice import Advice
+from surgery.sharding.context import Context
+from surgery.sharding.layout import Layout
+from surgery.sharding.region import Boundary
+from surgery.sharding.weights import obstacle
+
+# A layer that is this much narrower on one side, such as an adapter, would send more than it computes.
+_NARROW = 32
+
+
+@register_pass("tensor_parallel")
+@dataclass(frozen=True)
+class TensorParallelPass(Pass):
+    """Splits the linear layers of a transformer's blocks, or all of them in a model that has no blocks."""
+
+    axes = (AXIS,)
+    conflicts = ("vae_tile", "place_output", "tensor_parallel")
+
+    def plan(self, plan: Plan) -> None:
+        group = plan.mesh.group(AXIS).at_level(Level.FEATURES)
+        context = Context(plan.model, plan.report.gathers, plan.strict)
+        stack = blocks(plan.model, attention_modules(plan.model)) if self.include is None else set()
+        inside = {module for block in stack for module in block.modules()}
+        fused = {
+            module.out_proj for module in plan.model.modules() if isinstance(module, nn.MultiheadAttention)
+        }
+        users, changed = users_of(plan.model), set()
+
+        for path, module in plan.find(lambda _, m: m not in fused and bool(_weights(m))).items():
+            weights = _weights(module)
+            reasons = [_reason(module, weight, group, users) for weight in weights.values()]
+            if stack and module not in inside:
+                plan.skip(path, "it is outside the blocks")
+                continue
+            if any(reasons):
+                plan.skip(path, next(filter(None, reasons)))
+                continue
+            changed.add(module)
+            boundary = Boundary(AXIS, group, join(path, "forward"), module, context)
+            if isinstance(module, nn.MultiheadAttention):
+                for name, weight in weights.items():
+                    split(plan, path, name, weight, _by_heads(module, name, group), context, "split by heads")
+                plan.wrap(path, boundary, "split by heads")
+            else:
+                outputs = int(not isinstance(module, nn.Linear))
+                layout = Layout.even(group, outputs, weights["weight"].size(outputs))
+                split(plan, path, "weight", weights["weight"], layout, context, COLUMNS)
+                plan.wrap(path, SplitLinear(module, outputs, boundary, plan.report, path), COLUMNS)
+        if not changed:
+            plan.note("it looks for linear layers and nn.MultiheadAttention")
+            return
+        add_boundaries(plan, AXIS, group, changed, (), self.exclude, context)
+        plan.note(f"features are cut into {group.size}; a column becomes a row when split features reach it")
+
+
+def _weights(module: nn.Module) -> dict[str, Tensor]:
+    """The matrices of a linear layer, of one that is stored transposed, or of torch's attention."""
+    if isinstance(module, nn.MultiheadAttention):
+        return {name: weight for name, weight in module.named_parameters() if weight.ndim == 2}
+    if isinstance(module, nn.Linear):
+        return {"weight": module.weight}
+    own = dict(module.named_parameters(recurse=False))
+    if own.keys() == {"weight", "bias"} and not obstacle(own["weight"]) and own["weight"].ndim == 2:
+        return {"weight": own["weight"]} if own["bias"].shape == own["weight"].shape[1:] else {}
+    return {}
+
+
+def _reason(module: nn.Module, weight: Tensor, group: Group, users: dict[int, set[nn.Module]]) -> str | None:
+    if is_parametrized(module) or not isinstance(weight, nn.Parameter):
+        return "its weight is computed, not a parameter"
+    if reason := obstacle(weight) or clash(weight, group):
+        return reason
+    if len(users[id(weight)]) > 1:
+        return "its weight is tied to another module's"
+    if min(weight.shape) < group.size or min(weight.shape) * _NARROW <= max(weight.shape):
+        return "it is too narrow"
+    return None
+
+
+def _by_heads(attention: nn.MultiheadAttention, name: str, group: Group) -> Layout:
+    size = attention.embed_dim * (3 if name == "in_proj_weight" else 1)
+    advice = Advice(size, attention.embed_dim, attention.embed_dim, attention.head_dim)
+    return advice.layout(Layout.even(group, int(name.startswith("out_proj")), size))

@@ -1,0 +1,1 @@
+"""Running a model whose blocks are placed on stages."""

@@ -1,0 +1,127 @@
+"""The wrapper on a staged model's methods, and the functions for its users."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, ClassVar, get_args
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
+
+from surgery import _tree
+from surgery._names import unknown
+from surgery._scopes import setting
+from surgery.comm.agreement import lockstep
+from surgery.layers.batch import Batch
+from surgery.pipeline.call import Call, Schedule, Stages
+from surgery.pipeline.placement import Stage
+from surgery.pipeline.run import Block, current
+from surgery.rewrite.edits import wrapper_of
+from surgery.rewrite.paths import resolve
+from surgery.sharding.tensor import whole
+
+# What `pipeline_step` wants done with the call that it makes.
+_training: ContextVar[Callable[[Call], Tensor] | None] = ContextVar("pipeline_training", default=None)
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Wraps a method that calls blocks. The outermost one on the stack runs the pipeline."""
+
+    layer: ClassVar[int] = 1
+
+    stages: Stages
+    batch: Batch
+    name: str
+
+    def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        train, group = _training.get(), self.stages.group
+        if current.get() is not None or (group.size == self.stages.microbatches == 1 and train is None):
+            return method(*args, **kwargs)
+        with lockstep(self.name, (args, kwargs), group), setting(_training, None):
+            call = Call(self.stages, self.batch, method, *_tree.replace(Tensor, whole, (args, kwargs)))
+            if train is not None:
+                return train(call)
+            if not call.leaves.tracked:
+                return call.result(call.forward())
+            return call.result(_Pipelined.apply(call, *call.leaves.tracked))
+
+
+class _Pipelined(torch.autograd.Function):
+    """The whole call as one node, whose backward runs the stages in reverse."""
+
+    @staticmethod
+    def forward(ctx: Any, call: Call, *_: Tensor) -> tuple[Tensor, ...]:
+        ctx.call = call
+        ctx.set_materialize_grads(False)
+        with torch.enable_grad():
+            tensors = call.forward()
+        ctx.mark_non_differentiable(*(x for x, tracked in zip(tensors, call.differentiable) if not tracked))
+        return tuple(tensors)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        call, ctx.call = ctx.call, None
+        if call is None:
+            raise RuntimeError("pipeline_parallel can go backward through a call once: add the losses first")
+        return None, *call.backward([None if grad is None else whole(grad) for grad in grads])
+
+
+def pipeline_step(
+    model: nn.Module,
+    inputs: Tensor | Sequence[Any] | Mapping[str, Any],
+    target: Any,
+    loss_fn: Callable[[Any, Any], Tensor],
+    *,
+    schedule: Schedule = "1f1b",
+) -> Tensor:
+    """Run forward and backward through a model that ``pipeline_parallel`` placed, and return the loss.
+
+    The loss is the mean of the micro-batches' losses, weighted by their sizes. Gradients add to ``.grad``.
+    Hooks on ``model`` itself do not run.
+
+    Args:
+        model: Every rank makes the same call.
+        inputs: A tensor, or the positional arguments, or a dict of keyword arguments.
+        target: Anything. The tensors in it are cut like the batch.
+        loss_fn: Called on the last stage as ``loss_fn(output, target)`` for each micro-batch.
+        schedule: ``"1f1b"`` starts each backward as early as it can, so a stage keeps the activations of at
+            most as many micro-batches as there are stages. ``"gpipe"`` runs all forwards first.
+    """
+    if schedule not in get_args(Schedule):
+        raise unknown("schedule", schedule, get_args(Schedule))
+    if wrapper_of(model.forward, Runner) is None:
+        raise ValueError(f"pipeline_step needs pipeline_parallel on this {type(model).__name__}")
+    if not torch.is_grad_enabled():
+        raise RuntimeError("pipeline_step computes gradients, but autograd is off")
+
+    def train(call: Call) -> Tensor:
+        def cut(x: Tensor, rows: slice) -> Tensor:
+            dim = min(call.batch.dim, x.ndim - 1)
+            return x.narrow(dim, rows.start, rows.stop - rows.start) if x.ndim else x
+
+        for x in _tree.find(Tensor, target):
+            if x.ndim and x.size(min(call.batch.dim, x.ndim - 1)) != call.size:
+                raise ValueError(
+                    f"the batch has {call.size} samples, but a target has shape {tuple(x.shape)}"
+                )
+        return call.train(
+            lambda out, rows: loss_fn(out, _tree.replace(Tensor, lambda x: cut(x, rows), target)), schedule
+        )
+
+    args = () if isinstance(inputs, Mapping) else (inputs,) if isinstance(inputs, Tensor) else inputs
+    with setting(_training, train):
+        loss: Tensor = model.forward(*args, **(inputs if isinstance(inputs, Mapping) else {}))
+    return loss
+
+
+def stage_of(model: nn.Module, path: str) -> Stage:
+    """The pipeline stage of the block at ``path``, or of the block that holds what is at ``path``."""
+    resolve(model, path)
+    names = path.split(".")
+    for length in range(len(names), 0, -1):
+        if block := wrapper_of(getattr(resolve(model, ".".join(names[:length])), "forward", None), Block):
+            return block.stage
+    raise ValueError(f"{path!r} is in no block that pipeline_parallel placed, so every rank holds it")

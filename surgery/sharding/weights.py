@@ -1,0 +1,97 @@
+"""Parameters and buffers that stay split between calls. Each keeps its identity and its whole shape."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from surgery._meta import dense_like
+from surgery._torch import PARAMETER_FLAG, become
+from surgery.sharding.context import Context
+from surgery.sharding.layout import Layout
+from surgery.sharding.pieces import at_level
+from surgery.sharding.tensor import ShardedTensor, cuts_of, on_local, peeled, shard, whole, wrap
+
+__all__ = ["Split", "cut_like", "cuts_of", "install", "obstacle", "recut"]
+
+_ENGINE_ATTRIBUTES = ("held", "cut", "context", "memory", PARAMETER_FLAG)
+
+
+@dataclass(eq=False)
+class Split:
+    """An edit that leaves each rank its part of ``weight``. Taking it back is collective."""
+
+    name: str
+    weight: Tensor
+    layout: Layout
+    context: Context
+
+    def apply(self) -> None:
+        self._change(lambda x: shard(x, self.layout, self.context) if x.numel() else x)
+
+    def revert(self) -> None:
+        group = self.layout.group
+        self._change(lambda x: peeled(x) if isinstance(x, ShardedTensor) and x.cut.group == group else x)
+
+    def _change(self, function: Callable[[Tensor], Tensor]) -> None:
+        weight, group = self.weight, self.layout.group
+        with torch.inference_mode(False), torch.no_grad():
+            new = at_level(function, weight.detach(), group)
+            grad = None if weight.grad is None else at_level(function, weight.grad, group)
+        try:
+            _replace(weight, new, grad)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"{self.name} can't be split or joined while something else refers to its memory, "
+                "such as a view or an output that was computed with autograd on. Delete that first."
+            ) from error
+
+
+def obstacle(weight: Tensor) -> str | None:
+    """Why ``weight`` can't be split, if there is a reason."""
+    if nn.parameter.is_lazy(weight):
+        return "it is lazy; run the model once first"
+    if type(weight) not in (Tensor, nn.Parameter, ShardedTensor) or weight.layout is not torch.strided:
+        return f"its weight is a {type(weight).__name__}, not a plain dense tensor"
+    return None
+
+
+def install(weight: Tensor, part: Tensor) -> None:
+    """Make a plain or split weight hold ``part`` on this rank, whatever its device and dtype."""
+
+    def holding(x: Tensor) -> Tensor:
+        return (
+            wrap(holding(x.local), x.cut, dense_like(x), x.context) if isinstance(x, ShardedTensor) else part
+        )
+
+    with torch.inference_mode(False), torch.no_grad():
+        new = holding(weight).detach()
+    _replace(weight, new, None)
+
+
+def recut(weight: ShardedTensor, layout: Layout) -> None:
+    """Change the cut of a weight and of its gradient, in place."""
+    with torch.inference_mode(False), torch.no_grad():
+        for tensor in weight, weight.grad:
+            if isinstance(tensor, ShardedTensor):
+                tensor.held, tensor.cut = shard(whole(tensor), layout, weight.context).held, layout
+
+
+def cut_like(tensor: Tensor, weight: Tensor) -> Tensor:
+    """``tensor`` with the cuts of ``weight``, as its gradient should have."""
+    if not isinstance(weight, ShardedTensor):
+        return whole(tensor)
+    if cuts_of(tensor) == cuts_of(weight):
+        return tensor
+    return on_local(lambda local: cut_like(local, weight.local), shard(tensor, weight.cut, weight.context))
+
+
+def _replace(weight: Tensor, new: Tensor, grad: Tensor | None) -> None:
+    if isinstance(weight, nn.Parameter):
+        new = nn.Parameter(new, weight.requires_grad)
+    own = {name: value for name, value in vars(weight).items() if name not in _ENGINE_ATTRIBUTES}
+    become(weight, new)
+    vars(weight).update(own)
+    if grad is not None:
+        weight.grad = grad
