@@ -5,12 +5,14 @@ from functools import partial
 
 import pytest
 import torch
+from devices import running_on
 
 from surgery.comm.launch import RankPool
 
 
 def pytest_addoption(parser):
     parser.addoption("--trials", type=int, default=1, help="run the property tests this many times as long")
+    parser.addoption("--device", help="run the tests on this device type, such as cuda or npu")
 
 
 def pytest_configure(config):
@@ -28,13 +30,15 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     test, values = pyfuncitem.obj, pyfuncitem.funcargs
     arguments = {name: values[name] for name in inspect.signature(test).parameters}
-    values["pool"].run(torch_seeded, partial(test, **arguments), world_size=values["world_size"])
+    device = pyfuncitem.config.getoption("--device")
+    values["pool"].run(torch_seeded, partial(test, **arguments), device, world_size=values["world_size"])
     return True
 
 
-def torch_seeded(test):
+def torch_seeded(test, device):
     torch.manual_seed(0)
-    test()
+    with running_on(device):
+        test()
 
 
 @pytest.fixture(autouse=True)
@@ -43,9 +47,9 @@ def world_size():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def pool():
+def pool(request):
     """The processes start on first use."""
-    with RankPool(4, device="cpu", timeout=60) as ranks:
+    with RankPool(4, device=request.config.getoption("--device") or "cpu", timeout=60) as ranks:
         yield ranks
 
 
@@ -55,5 +59,7 @@ def trials(request):
 
 
 @pytest.fixture(autouse=True)
-def seed():
+def seed(request):
     torch.manual_seed(0)
+    with running_on(request.config.getoption("--device")):
+        yield

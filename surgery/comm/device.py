@@ -7,7 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-_BACKENDS = {"cuda": "nccl", "npu": "hccl"}
+# NPU comes first: torch_npu can be told to answer for torch.cuda too.
+_BACKENDS = {"npu": "hccl", "cuda": "nccl"}
+_SUMMED_BY_HCCL = (
+    torch.int8,
+    torch.int16,
+    torch.int32,
+    torch.int64,
+    torch.half,
+    torch.bfloat16,
+    torch.float32,
+)
 _UNFOLDED_UP_TO = 20480
 
 
@@ -34,6 +44,11 @@ def use_full_precision() -> None:
 
 def select_device(device: torch.device | str | None, local_rank: int) -> torch.device:
     """Make this rank's device the current one. Ranks share devices if there are too few."""
+    if isinstance(device, str) and device.partition(":")[0] == "npu" and not hasattr(torch, "npu"):
+        raise RuntimeError(
+            f"device {device!r} was asked for, but torch_npu is not loaded: install it and CANN, "
+            "and import it first if TORCH_DEVICE_BACKEND_AUTOLOAD is 0"
+        )
     chosen = torch.device(accelerator_type() if device is None else device)
     if chosen.type == "cpu":
         return chosen
@@ -60,6 +75,11 @@ def backend_for(device: torch.device, local_ranks: int) -> str:
     # NCCL and HCCL refuse two ranks on one device. A launcher that shows each rank only its own
     # device looks the same from here; it has to pass `backend`.
     return "gloo" if local_ranks > visible else f"cpu:gloo,{device.type}:{_BACKENDS[device.type]}"
+
+
+def backend_sums(backend: str, dtype: torch.dtype) -> bool:
+    """Whether a backend's all-reduce takes ``dtype``. Complex numbers go as pairs of real ones."""
+    return backend != "hccl" or (dtype.to_real() if dtype.is_complex else dtype) in _SUMMED_BY_HCCL
 
 
 def default_generators(devices: Iterable[torch.device]) -> list[torch.Generator]:

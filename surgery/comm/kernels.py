@@ -7,7 +7,7 @@ output and log-sum-exp over all keys, and gives one block's share of the gradien
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +18,11 @@ aten = torch.ops.aten
 #: The features are padded to a multiple of this, which the CUDA kernel needs.
 FEATURE_ALIGNMENT = 8
 
+_NPU_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+_NPU_MAX_FEATURES = 512
+# In this sparse mode the kernel takes one triangle of a fixed size, and is causal at any length.
+_NPU_CAUSAL_MODE, _NPU_CAUSAL_SIZE = 2, 2048
+
 
 class Kernel(NamedTuple):
     forward: Callable[..., tuple[Tensor, Tensor]]
@@ -26,14 +31,19 @@ class Kernel(NamedTuple):
 
 def fused_kernel(query: Tensor, mask: Tensor | None) -> Kernel | None:
     """The kernel for these operands, if their device has one."""
-    device, single = query.device.type, query.dtype != torch.float64
+    device = query.device.type
     if device == "cpu":
         return Kernel(_cpu_forward, _cpu_backward)
-    if device == "cuda" and single:
+    if device == "cuda" and query.dtype != torch.float64:
         return Kernel(_cuda_forward, _cuda_backward)
-    if device == "npu" and single and query.size(-1) <= 512 and (mask is None or mask.dtype == torch.bool):
-        return Kernel(_npu_forward, _npu_backward)
-    return None
+    return npu_kernel(query, mask) if device == "npu" else None
+
+
+def npu_kernel(query: Tensor, mask: Tensor | None) -> Kernel | None:
+    fits = query.dtype in _NPU_DTYPES and query.size(-1) <= _NPU_MAX_FEATURES
+    return (
+        Kernel(_npu_forward, _npu_backward) if fits and (mask is None or mask.dtype == torch.bool) else None
+    )
 
 
 def _additive(mask: Tensor | None, like: Tensor) -> Tensor | None:
@@ -117,22 +127,22 @@ def _cuda_backward(
     return grads[:3]
 
 
-def _npu_mask(mask: Tensor | None, causal: bool, q: Tensor, k: Tensor) -> Tensor | None:
-    """Here True drops a key, and queries and keys can't be broadcast."""
-    size = q.size(2), k.size(2)
+def _npu_mask(mask: Tensor | None, causal: bool, q: Tensor, k: Tensor) -> dict[str, Any]:
+    """The kernel's options for a mask. Here True drops a key, and queries and keys can't be broadcast."""
     if causal:
-        return torch.ones(size, dtype=torch.bool, device=q.device).triu(1)
+        square = torch.ones(_NPU_CAUSAL_SIZE, _NPU_CAUSAL_SIZE, dtype=torch.bool, device=q.device)
+        return {"atten_mask": square.triu_(1), "sparse_mode": _NPU_CAUSAL_MODE}
     if mask is None:
-        return None
+        return {}
     batch = q.size(0) if mask.size(1) > 1 else mask.size(0)
-    return (~mask).expand(batch, -1, *size).contiguous()
+    return {"atten_mask": (~mask).expand(batch, -1, q.size(2), k.size(2)).contiguous()}
 
 
 def _npu_forward(
     q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     out, peak, total, *_ = torch.ops.npu.npu_fusion_attention(
-        q, k, v, q.size(1), "BNSD", atten_mask=_npu_mask(mask, causal, q, k), scale=scale
+        q, k, v, q.size(1), "BNSD", scale=scale, **_npu_mask(mask, causal, q, k)
     )
     return out, peak[..., 0] + total[..., 0].log()
 
@@ -156,10 +166,10 @@ def _npu_backward(
         grad,
         q.size(1),
         "BNSD",
-        atten_mask=_npu_mask(mask, causal, q, k),
         softmax_max=peak,
         softmax_sum=torch.ones_like(peak),
         attention_in=out,
         scale_value=scale,
+        **_npu_mask(mask, causal, q, k),
     )
     return grads[:3]

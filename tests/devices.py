@@ -1,0 +1,20 @@
+"""What ``pytest --device`` does."""
+
+from contextlib import contextmanager, nullcontext
+
+import torch.distributed as dist
+from hccl import hccl_limits
+
+from surgery.comm.device import select_device, use_full_precision
+
+
+@contextmanager
+def running_on(device):
+    """Tensors are made on this rank's ``device``. Without one, collectives keep to the limits of HCCL."""
+    if device is None:
+        with hccl_limits() if dist.is_initialized() else nullcontext():
+            yield
+        return
+    use_full_precision()
+    with select_device(device, dist.get_rank() if dist.is_initialized() else 0):
+        yield
