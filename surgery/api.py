@@ -3,15 +3,19 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
+from itertools import permutations
 from typing import Any, TypeVar
 
 from torch import nn
 
 from surgery.comm.mesh import Mesh, MeshLike
-from surgery.comm.shares import share_again, share_out
+from surgery.comm.shares import collide, share_again, share_out
+from surgery.comm.topology import Topology, mesh_for
 from surgery.registry.base import Pass
 from surgery.registry.compose import PassLike, check_together, resolve
 from surgery.registry.names import name_of
+from surgery.remote import apply_apart
 from surgery.rewrite import history, paths
 from surgery.rewrite.plan import Plan
 from surgery.rewrite.report import Report
@@ -21,7 +25,11 @@ Passes = PassLike | Sequence[PassLike]
 
 
 def apply_passes(
-    model: T, passes: Passes | Mapping[str, Passes], *, mesh: MeshLike | None = None, strict: bool = False
+    model: T,
+    passes: Passes | Mapping[str, Passes],
+    *,
+    mesh: MeshLike | Topology | None = None,
+    strict: bool = False,
 ) -> T:
     """Rewrite ``model`` in place, and return it. If anything fails, the model is left as it was.
 
@@ -31,8 +39,9 @@ def apply_passes(
         model: A module; or, if ``passes`` is a dict, any object that holds modules.
         passes: A list of names, ``(name, options)`` pairs and ``Pass`` instances, applied in order.
             Or a dict from dotted paths into ``model`` to such lists.
-        mesh: Sizes by axis, such as ``{"tile": 2, "width": 2}``, or a ``DeviceMesh`` with named axes.
-            By default the mesh of the passes already on the model, or else the passes share out all ranks.
+        mesh: Sizes by axis, such as ``{"tile": 2, "width": 2}``, a ``Topology``, or a ``DeviceMesh``
+            with named axes. By default the mesh of the passes already on the model, or else the passes
+            share out all ranks.
         strict: Raise where the model would otherwise fall back to a slower way, such as a gather.
     """
     by_path = passes if isinstance(passes, Mapping) else {"": passes}
@@ -41,15 +50,21 @@ def apply_passes(
     targets = {path: _module_at(model, path) for path in by_path}
     instances = {path: resolve(items) for path, items in by_path.items()}
     axes = dict.fromkeys(axis for listed in instances.values() for item in listed for axis in item.axes)
-    given = Mesh.of(mesh, axes)
+    given = mesh if isinstance(mesh, Topology) else Mesh.of(mesh, axes)
 
     steps: list[history.Step] = []
     try:
         for path, target in targets.items():
             check_together([*(step.applied for step in history.own_steps(target)), *instances[path]])
             own = _mesh_for(target, instances[path], given)
-            for instance in instances[path]:
-                steps.append(_apply(target, instance, own, strict))
+            apply = partial(_apply, target, mesh=own, strict=strict)
+            if own.apart:
+                apply_apart(target, instances[path], own, apply, steps)
+            else:
+                for instance in instances[path]:
+                    steps.append(apply(instance))
+        for root in model, *targets.values():
+            _check_nesting(root)
     except BaseException:
         for step in reversed(steps):
             step.revert()
@@ -77,7 +92,7 @@ def parallel_vae_tile(
     decode: str = "decode",
     decoder: str = "decoder.forward",
     *,
-    mesh: MeshLike | None = None,
+    mesh: MeshLike | Topology | None = None,
     strict: bool = False,
     **options: Any,
 ) -> T:
@@ -100,10 +115,13 @@ def _module_at(root: Any, path: str) -> nn.Module:
     )
 
 
-def _mesh_for(model: nn.Module, passes: Sequence[Pass], given: Mesh) -> Mesh:
+def _mesh_for(model: nn.Module, passes: Sequence[Pass], given: Mesh | Topology) -> Mesh:
     """The passes on one model share one mesh."""
     steps = [step for step in history.own_steps(model) if step.applied.axes]
     wanted = [instance.axes for instance in passes]
+    if isinstance(given, Topology):
+        axes = [*(step.applied.axes for step in steps), *wanted]
+        given = mesh_for(given, axes) if any(axes) else Mesh.of(None)
     if not steps:
         return share_out(wanted, given.ranks) if given.automatic else given
     earlier = steps[-1].mesh
@@ -118,6 +136,21 @@ def _mesh_for(model: nn.Module, passes: Sequence[Pass], given: Mesh) -> Mesh:
         f"all {len(earlier.ranks)} went to {', '.join(step.report.name for step in steps)}. "
         "Apply the passes in one call, or give each call the same mesh="
     )
+
+
+def _check_nesting(root: Any) -> None:
+    """Passes on a module and on one inside it are given their ranks separately, and must not collide."""
+    for (outer_path, outer), (inner_path, inner) in permutations(history.all_steps(root), 2):
+        if (
+            outer.model is not inner.model
+            and collide(outer.mesh, outer.applied.axes, inner.mesh, inner.applied.axes)
+            and inner.model in outer.model.modules()
+        ):
+            raise ValueError(
+                f"{outer.report.name} on {outer_path or 'the model'} and {inner.report.name} on "
+                f"{inner_path}, which is inside it, would both spread over the same ranks. Apply both to "
+                "one module, with include= to narrow them, or give both one mesh= with an axis for each"
+            )
 
 
 def _apply(model: nn.Module, instance: Pass, mesh: Mesh, strict: bool) -> history.Step:

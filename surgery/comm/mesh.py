@@ -14,6 +14,9 @@ from surgery.comm.world import join_if_launched, position
 #: From the quietest to the most talkative, which is the order that puts the latter on adjacent ranks.
 AXES = ("data", "cfg", "pipeline", "tile", "width", "ring", "ulysses", "tensor")
 
+#: In place of one size: whatever makes the sizes fit.
+INFER = -1
+
 MeshLike = Mapping[str, int] | DeviceMesh
 
 
@@ -26,6 +29,8 @@ class Mesh:
     given_groups: dict[str, Group] = field(default_factory=dict, compare=False, repr=False)
     #: Whether the passes chose the sizes, and not the user.
     shared: bool = field(default=False, compare=False)
+    #: Whether the job's other ranks leave the model to these, and receive its results.
+    apart: bool = False
 
     @staticmethod
     def of(spec: MeshLike | None, needed: Collection[str] = ()) -> "Mesh":
@@ -37,10 +42,12 @@ class Mesh:
         if isinstance(spec, DeviceMesh):
             mesh = _from_device_mesh(spec)
         elif isinstance(spec, Mapping):
-            _check_sizes(spec, len(world), (*AXES, *needed))
-            mesh = Mesh(dict(spec), world)
+            check_sizes(spec, (*AXES, *needed))
+            mesh = Mesh(fit(spec, len(world)), world)
         else:
-            raise TypeError(f"mesh must be a dict such as {{'width': 2}} or a DeviceMesh, not {spec!r}")
+            raise TypeError(
+                f"mesh must be a dict such as {{'width': 2}}, a Topology or a DeviceMesh, not {spec!r}"
+            )
         if needed and not any(axis in mesh.sizes for axis in needed):
             raise ValueError(
                 f"the passes need a mesh axis named {' or '.join(map(repr, needed))}: got {mesh}"
@@ -72,7 +79,12 @@ class Mesh:
     def __str__(self) -> str:
         if self.automatic:
             return f"{len(self.ranks)} rank{'s' * (len(self.ranks) > 1)}, shared out by the passes"
-        return " x ".join(f"{axis}={size}" for axis, size in self.sizes.items())
+        if self.apart:
+            first, last = self.ranks[0], self.ranks[-1]
+            return f"{product(self.sizes)}, on " + (
+                f"ranks {first} to {last}" if last > first else f"rank {last}"
+            )
+        return product(self.sizes)
 
 
 def _from_device_mesh(mesh: DeviceMesh) -> Mesh:
@@ -84,12 +96,36 @@ def _from_device_mesh(mesh: DeviceMesh) -> Mesh:
     return Mesh(dict(zip(mesh.mesh_dim_names, mesh.shape)), tuple(mesh.mesh.flatten().tolist()), groups)
 
 
-def _check_sizes(sizes: Mapping[str, int], world_size: int, axes: Collection[str]) -> None:
+def check_sizes(sizes: Mapping[str, int], axes: Collection[str] = AXES) -> None:
+    """What can be checked without knowing the job."""
     for axis, size in sizes.items():
         if axis not in axes:
             raise unknown("mesh axis", axis, axes)
-        if type(size) is not int or size < 1:
-            raise ValueError(f"mesh axis {axis!r} needs a positive whole number, not {size!r}")
-    if (total := math.prod(sizes.values())) != world_size:
-        product = " x ".join(f"{axis}={size}" for axis, size in sizes.items())
-        raise ValueError(f"the mesh {product} has {total} ranks, but the job has {world_size}")
+        if type(size) is not int or (size < 1 and size != INFER):
+            raise ValueError(
+                f"mesh axis {axis!r} needs a positive whole number, or -1 to infer it, not {size!r}"
+            )
+    if len(open_axes := [axis for axis, size in sizes.items() if size == INFER]) > 1:
+        raise ValueError(f"only one size can be inferred, but {' and '.join(open_axes)} are -1")
+
+
+def fit(sizes: Mapping[str, int], count: int, source: str = "the job has") -> dict[str, int]:
+    """``sizes`` with the open one filled in, such that they multiply to ``count``."""
+    known = {axis: size for axis, size in sizes.items() if size != INFER}
+    total = math.prod(known.values())
+    if open_axis := next((axis for axis in sizes if axis not in known), None):
+        if count % total:
+            raise ValueError(
+                f"{open_axis} can't be inferred: {source} {count} ranks, "
+                f"which is no multiple of {total} ({product(known)})"
+            )
+        return {**sizes, open_axis: count // total}
+    if total != count:
+        raise ValueError(
+            f"the mesh {product(sizes)} has {total} rank{'s' * (total > 1)}, but {source} {count}"
+        )
+    return known
+
+
+def product(sizes: Mapping[str, int]) -> str:
+    return " x ".join(f"{axis}={size}" for axis, size in sizes.items()) or "1 x 1"

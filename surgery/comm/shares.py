@@ -18,7 +18,7 @@ _ON_THEIR_OWN = ("data", "cfg", "pipeline", "tensor")
 def share_out(passes: Iterable[Axes], ranks: Ranks) -> Mesh:
     """A mesh over ``ranks`` on which each family of axes gets an even share."""
     families = _families(passes)
-    if not any(axis in _ON_THEIR_OWN for family in families.values() for axis in family):
+    if families.keys().isdisjoint(_ON_THEIR_OWN):
         return Mesh({}, ranks, shared=True)
     shares, left = dict.fromkeys(families, 1), len(ranks)
     takers = [name for name in reversed(families) if name != "cfg"] or ["cfg"]
@@ -29,7 +29,7 @@ def share_out(passes: Iterable[Axes], ranks: Ranks) -> Mesh:
 
     sizes: dict[str, int] = {}
     for name, axes in families.items():
-        short = shorter_side(shares[name])
+        short = _shorter_side(shares[name])
         sizes |= zip(axes, (short, shares[name] // short) if len(axes) == 2 else (shares[name],))
     return Mesh({axis: sizes[axis] for axis in sorted(sizes, key=_talkativeness)}, ranks, shared=True)
 
@@ -45,8 +45,17 @@ def share_again(mesh: Mesh, earlier: Sequence[Axes], later: Sequence[Axes]) -> M
     return wider if all(wider.partition(*axes) == mesh.partition(*axes) for axes in earlier) else None
 
 
-def shorter_side(count: int) -> int:
-    """The shorter side of the squarest grid with ``count`` cells."""
+def collide(mesh: Mesh, axes: Axes, other_mesh: Mesh, other_axes: Axes) -> bool:
+    """Whether two passes of different families would each divide the work between the same two ranks."""
+    families = _families([axes, other_axes])
+    if len(families) < 2 or families.keys().isdisjoint(_ON_THEIR_OWN):
+        return False
+    others = other_mesh.partition(*other_axes)
+    return any(len({*part} & {*other}) > 1 for part in mesh.partition(*axes) for other in others)
+
+
+def _shorter_side(count: int) -> int:
+    """Of the squarest grid with ``count`` cells."""
     return max(side for side in range(1, math.isqrt(count) + 1) if count % side == 0)
 
 

@@ -3,11 +3,17 @@
 import atexit
 import os
 from datetime import timedelta
+from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 
+from surgery._torch import group_timeout
 from surgery.comm.device import backend_for, select_device
+
+# The process groups that were made for the user in each world, by their ranks.
+_lent: WeakKeyDictionary[Any, dict[tuple[int, ...], "dist.ProcessGroup"]] = WeakKeyDictionary()
 
 
 def init(
@@ -73,6 +79,32 @@ def is_joined() -> bool:
 def position() -> tuple[int, int]:
     """This process's rank, and the number of ranks."""
     return (dist.get_rank(), dist.get_world_size()) if is_joined() else (0, 1)
+
+
+def ranks_per_node() -> int:
+    """As the launcher tells it. Without one, all ranks count as being on one machine."""
+    return _setting(None, "LOCAL_WORLD_SIZE", 0) or position()[1]
+
+
+def node_count() -> int:
+    return _setting(None, "GROUP_WORLD_SIZE", -(-position()[1] // ranks_per_node()))
+
+
+def local_rank() -> int:
+    return _setting(None, "LOCAL_RANK", position()[0] % ranks_per_node())
+
+
+def group_for_user(ranks: tuple[int, ...]) -> "dist.ProcessGroup | None":
+    """A process group that no pass uses, if the job has any. Its members make the first request together."""
+    if not is_joined():
+        return None
+    if len(ranks) == dist.get_world_size():
+        return dist.group.WORLD
+    lent = _lent.setdefault(dist.group.WORLD, {})
+    if ranks not in lent:
+        timeout = group_timeout(dist.group.WORLD, torch.device("cpu"))
+        lent[ranks] = dist.new_group(list(ranks), timeout=timeout, use_local_synchronization=True)
+    return lent[ranks]
 
 
 def _setting(given: int | None, variable: str, default: int | None) -> int:
