@@ -14,6 +14,11 @@ def rank():
     return dist.get_rank()
 
 
+def device_type():
+    """What ``--device`` names."""
+    return torch.get_default_device().type
+
+
 def main_tensor(out):
     while not isinstance(out, torch.Tensor):
         out = out.parameters if hasattr(out, "logvar") else out[0]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same, assert_same_run, check_passes, outputs_and_gradients
+from helpers import assert_same, assert_same_run, check_passes, device_type, outputs_and_gradients
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
@@ -183,7 +183,7 @@ def test_half_precision():
     model, x = Functions().eval(), torch.randn(2, 7, 8)
     expected = model(x, padding_mask())
     apply_passes(model, ["fuse_attention"])
-    with torch.autocast("cpu"):
+    with torch.autocast(device_type()):
         assert_same(model(x, padding_mask()).float(), expected, 3e-2)
     assert_same(model.bfloat16()(x.bfloat16(), padding_mask()).float(), expected, 3e-2)
 

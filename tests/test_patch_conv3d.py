@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from helpers import Net, assert_same, check_passes, counted, rank
+from helpers import Net, assert_same, check_passes, counted, device_type, rank
 from safetensors.torch import load, save
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -305,7 +305,7 @@ def test_noise_is_the_first_ranks():
     x = video()
     torch.manual_seed(100)
     expected, next_on_first = model(x), torch.rand(1)
-    next_on_others = torch.rand(1, generator=torch.Generator().manual_seed(100 + rank()))
+    next_on_others = torch.rand(1, generator=torch.Generator(device_type()).manual_seed(100 + rank()))
     apply_passes(model, PASS, strict=True)
     torch.manual_seed(100 + rank())
     assert_same(model(x), expected)
@@ -331,7 +331,7 @@ def test_ranks_that_disagree_all_raise_and_can_go_on():
 def test_subgroups_with_different_data(kind):
     model = Causal(4)
     torch.manual_seed(rank() % 2)  # the groups are {0, 2} and {1, 3}
-    x, mesh = video(), init_device_mesh("cpu", (2, 2), mesh_dim_names=("width", "data"))
+    x, mesh = video(), init_device_mesh(device_type(), (2, 2), mesh_dim_names=("width", "data"))
     if kind == "group":
         assert_same(PatchConv3d.from_conv(model, group=mesh.get_group("width"))(x), model(x))
     else:

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import rank
+from helpers import device_type, rank
 from torch.distributed.device_mesh import init_device_mesh
 
 from surgery import ReshardLayer, all_gather, all_to_all, gather_sequence, split_sequence
@@ -26,7 +26,10 @@ def test_all_to_all_gives_the_exchanged_tensor_itself(world_size):
 def test_all_to_all_on_a_dtensor_and_a_subgroup():
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
-    mesh, full = init_device_mesh("cpu", (2, 2), mesh_dim_names=("ulysses", "data")), torch.randn(2, 7, 3)
+    mesh, full = (
+        init_device_mesh(device_type(), (2, 2), mesh_dim_names=("ulysses", "data")),
+        torch.randn(2, 7, 3),
+    )
     x = distribute_tensor(full, mesh, [Shard(1), Replicate()])
     moved = ReshardLayer(-1, 1, axis="ulysses")(x)
     assert moved.placements == (Shard(2), Replicate()) and moved.full_tensor().equal(full)

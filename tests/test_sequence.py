@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from helpers import assert_same, check_passes, counted, rank
+from helpers import assert_same, check_passes, counted, device_type, rank
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -251,13 +251,13 @@ def test_modes_and_checkpointing(passes):
     reference = check_passes(model, passes, x)
     with torch.inference_mode():
         assert_same(model(x), reference(x))
-    with torch.autocast("cpu"):
+    with torch.autocast(device_type()):
         assert_same(model(x), reference(x), 3e-2)
 
 
 @pytest.mark.ranks(4)
 def test_the_hybrids_axes():
-    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("ulysses", "ring"))
+    mesh = init_device_mesh(device_type(), (2, 2), mesh_dim_names=("ulysses", "ring"))
     far, near = (rank() % 2, rank() % 2 + 2), (rank() // 2 * 2, rank() // 2 * 2 + 1)
     for passes, options, ring in [
         (HYBRID, {}, far),

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Net, assert_same, check_passes, counted, rank
+from helpers import Net, assert_same, check_passes, counted, device_type, rank
 from programs import Comparison, random_layout, view_step, write_step
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -261,7 +261,7 @@ def test_half_precision_is_as_accurate_as_before(name, mode):
     exact = counted(model.decode, latent)[0]
     if mode == "bfloat16":
         model, latent = model.bfloat16(), latent.bfloat16()
-    with torch.autocast("cpu", enabled=mode == "autocast"):
+    with torch.autocast(device_type(), enabled=mode == "autocast"):
         expected = counted(model.decode, latent)[0]
         actual = counted(surgery.apply_passes(model, ONE_DEVICE).decode, latent)[0]
     assert actual.dtype == expected.dtype

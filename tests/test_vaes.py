@@ -5,7 +5,7 @@ from itertools import cycle
 
 import pytest
 import torch
-from helpers import assert_same, check_passes, counted, main_tensor, rank
+from helpers import assert_same, check_passes, counted, device_type, main_tensor, rank
 from vaes import MODELS, build, build_tiled
 
 import surgery
@@ -92,7 +92,7 @@ def test_modes(mode, passes):
         with (
             torch.inference_mode(mode == "inference_mode"),
             torch.no_grad(),
-            torch.autocast("cpu", enabled=mode == "autocast"),
+            torch.autocast(device_type(), enabled=mode == "autocast"),
         ):
             return model.decode(latent).sample
 
