@@ -26,8 +26,8 @@ from surgery.sharding.weights import obstacle
 AXIS = "pipeline"
 
 _MOST_MICROBATCHES = 4096
-# A stack that is this much lighter than the heaviest one stays on every rank.
-_MINOR = 10
+# Stacks that make up less of the stacks' bytes, such as a refiner of prompts, stay on every rank.
+_MINOR = 1 / 8
 
 
 @register_pass("pipeline_parallel")
@@ -120,8 +120,10 @@ def _blocks(model: nn.Module) -> set[nn.Module]:
     attention, stacks = attention_modules(model), list(_stacks(model))
     attending = [stack for stack in stacks if any(not attention.isdisjoint(m.modules()) for m in stack)]
     sizes = [(sum(map(_bytes, stack)), stack) for stack in attending or stacks]
-    heaviest = max((size for size, _ in sizes), default=0)
-    return {block for size, stack in sizes if size * _MINOR > heaviest for block in stack}
+    least = _MINOR * sum(size for size, _ in sizes)
+    if sum(size for size, _ in sizes if size < least) > least:  # together they are not minor
+        least = 0
+    return {block for size, stack in sizes if size >= least for block in stack}
 
 
 def _stacks(module: nn.Module) -> Iterator[list[nn.Module]]:

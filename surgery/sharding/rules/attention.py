@@ -7,6 +7,7 @@ from torch import Tensor
 from surgery._torch import opened, without_torch_function
 from surgery._tree import map_operands
 from surgery.comm.collectives import tracks_grad
+from surgery.comm.group import Level
 from surgery.comm.kernels import Kernel, fused_kernel
 from surgery.sharding.attention.grid import AttentionGrid
 from surgery.sharding.attention.masks import causal_mask
@@ -80,8 +81,9 @@ def _query_cut(query: Tensor, key: Tensor, value: Tensor) -> Layout | None:
     batched_alike = key.shape[:-2] == value.shape[:-2] and key.shape[:-3] == query.shape[:-3]
     if cut.dim > tokens or key.ndim != query.ndim or not batched_alike or key.size(heads) > query.size(heads):
         return Layout.even(group, tokens, query.size(tokens))
-    if cut.dim == heads and cut.outer == 1 and max(cut.lengths) > -(-cut.size // cut.group.size):
-        return Layout.even(cut.group, heads, cut.size)  # as when q, k and v came from one projection
+    is_lopsided = len(cut.holders) == 1 or max(cut.lengths) > cut.outer * -(-cut.period // group.size)
+    if group.level is Level.FEATURES and is_lopsided:  # as when q, k and v came from one projection
+        return Layout.even(group, heads, query.size(heads))
     return cut
 
 

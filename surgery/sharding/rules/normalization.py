@@ -16,7 +16,7 @@ from surgery.sharding.table import Call, rule
 from surgery.sharding.tensor import ShardedTensor, piece, reduced, shared
 
 
-@rule(F.group_norm)
+@rule(F.group_norm, torch.group_norm)
 def group_norm(
     call: Call,
     input: Tensor,
@@ -24,6 +24,7 @@ def group_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
+    cudnn_enabled: bool = True,
 ) -> Tensor | None:
     if not isinstance(input, ShardedTensor) or input.cut.dim == 1:
         return None

@@ -96,6 +96,11 @@ def along_other_dims(call: Call, *args: Any, **kwargs: Any) -> Any:
     return result(out, call.out) if isinstance(out, Tensor) else tuple(map(result, out, call.out))
 
 
+@rule(aten.index_add_.default)
+def add_at(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
+    return x.copy_(torch.index_add(x, *args, **kwargs)) if isinstance(x, ShardedTensor) else None
+
+
 @rule(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
 def total(call: Call, x: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
     if x.cut.dim not in (dims := _dims(call, x.ndim)):
