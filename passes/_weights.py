@@ -30,9 +30,9 @@ def clash(weight: Tensor, group: Group) -> str | None:
     return "its weight is already split over some of these ranks"
 
 
-def split(
-    plan: Plan, path: str, name: str, weight: Tensor, layout: Layout, context: Context, text: str
-) -> None:
+def split(plan: Plan, path: str, name: str, layout: Layout, context: Context, text: str) -> None:
     """Add the edit that splits the weight ``name`` of the module at ``path``. One rank needs none."""
     if layout.group.size > 1:
-        plan.edit(path, Split(join(path, name), weight, layout, context), text)
+        owner, _, attribute = join(path, name).rpartition(".")
+        edit = Split(plan.model.get_submodule(owner), attribute, join(path, name), layout, context)
+        plan.edit(path, edit, text)

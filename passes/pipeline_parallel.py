@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from torch import nn
+from torch import Tensor, nn
 
 from surgery.comm.group import Group, Level
 from surgery.passes._batch import batch_of
@@ -80,7 +80,7 @@ class PipelineParallelPass(Pass):
             stage = Stage(number, tuple(sorted(sorted(part)[number] for part in parts)))
             text = f"stage {number}, on ranks {list(stage.ranks)}"
             plan.wrap(path, Block(block, path, stage, group.size), text)
-            for name, weight in (*block.named_parameters(), *block.named_buffers()):
+            for name, weight in _stored(block).items():
                 if {homes.get(user) for user in users[id(weight)]} != {number}:
                     plan.skip(join(path, name), "it is used outside its stage too, so every rank holds it")
                 elif reason := obstacle(weight) or clash(weight, group):
@@ -91,14 +91,15 @@ class PipelineParallelPass(Pass):
                         plan,
                         path,
                         name,
-                        weight,
                         Layout.on_one_rank(group, number, 0, len(weight)),
                         context,
                         text,
                     )
 
         back = Group.from_partition(parts, channel=1)
-        stages = Stages(plan.model, list(blocks.values()), group, back, self.microbatches, context)
+        stages = Stages(
+            plan.model, dict(zip(blocks.values(), numbers)), group, back, self.microbatches, context
+        )
         around = select(plan.model, lambda _, m: m not in homes and not homes.keys().isdisjoint(m.modules()))
         for path in dict.fromkeys([*entry_points(around), *self.methods]):
             plan.wrap(
@@ -109,6 +110,12 @@ class PipelineParallelPass(Pass):
         for path, module in around.items():
             if isinstance(module, nn.TransformerEncoder):  # only the first stage would make nested tensors
                 plan.configure(path, partial(setattr, module, "use_nested_tensor", False), "pads its input")
+
+
+def _stored(block: nn.Module) -> dict[str, Tensor]:
+    """Its parameters and persistent buffers. The other buffers are often caches that change their shape."""
+    saved = block.state_dict(keep_vars=True)
+    return dict(block.named_parameters()) | {name: x for name, x in block.named_buffers() if name in saved}
 
 
 def _bytes(module: nn.Module) -> int:

@@ -39,14 +39,14 @@ class ShardWeightsPass(Pass):
         seen: set[int] = set()
         for path, module in plan.find(lambda _, module: bool(_matrices(module))).items():
             for name, weight in _matrices(module).items():
-                if reason := obstacle(weight) or clash(weight, group) or _reason(weight):
+                if reason := obstacle(weight) or clash(weight, group) or _reason(module, weight):
                     plan.skip(path, reason)
                     continue
                 owners[path] = module
                 if id(weight) not in seen:
                     seen.add(id(weight))
                     dim = 0 if weight.size(0) >= group.size else weight.shape.index(max(weight.shape))
-                    split(plan, path, name, weight, Layout.even(group, dim, weight.size(dim)), context, _TEXT)
+                    split(plan, path, name, Layout.even(group, dim, weight.size(dim)), context, _TEXT)
         for path in entry_points(owners):
             boundary = Boundary(_REGION, group, path, resolve_method(plan.model, path)[0], context)
             plan.wrap(path, boundary, "returns plain tensors to outside callers")
@@ -60,6 +60,8 @@ def _matrices(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: weight for name, weight in own if obstacle(weight) or (weight.ndim > 1 and weight.numel())}
 
 
-def _reason(weight: Tensor) -> str | None:
+def _reason(module: nn.Module, weight: Tensor) -> str | None:
+    if getattr(module, "max_norm", None) is not None:
+        return "with max_norm, it writes to its weight"
     is_split = any(cut.group.level is Level.FEATURES for cut in cuts_of(weight))
     return "tensor_parallel has split it" if is_split else None

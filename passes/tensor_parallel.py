@@ -53,13 +53,13 @@ class TensorParallelPass(Pass):
             changed.add(module)
             boundary = Boundary(AXIS, group, join(path, "forward"), module, context)
             if isinstance(module, nn.MultiheadAttention):
-                for name, weight in weights.items():
-                    split(plan, path, name, weight, _by_heads(module, name, group), context, "split by heads")
+                for name in weights:
+                    split(plan, path, name, _by_heads(module, name, group), context, "split by heads")
                 plan.wrap(path, boundary, "split by heads")
             else:
                 outputs = int(not isinstance(module, nn.Linear))
                 layout = Layout.even(group, outputs, weights["weight"].size(outputs))
-                split(plan, path, "weight", weights["weight"], layout, context, COLUMNS)
+                split(plan, path, "weight", layout, context, COLUMNS)
                 plan.wrap(path, SplitLinear(module, outputs, boundary, plan.report, path), COLUMNS)
         if not changed:
             plan.note("it looks for linear layers and nn.MultiheadAttention")

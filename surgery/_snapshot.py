@@ -166,6 +166,11 @@ class Snapshot:
     def _numbers(self) -> dict[int, Path]:
         return {id(node): (0, number) for number, node in enumerate(self._objects)}
 
+    def holder_of(self, value: Any) -> Any:
+        """A mutable node that held ``value``, if there is one."""
+        holders = (saved for saved in self._nodes.values() if any(x is value for _, x in saved.contents))
+        return next((saved.node for saved in holders), None)
+
     def root_with(self, root: Any) -> Any:
         """Where the paths of a snapshot of ``root`` with this base start."""
         return self._objects, root

@@ -83,6 +83,12 @@ def tensor_tables(module: nn.Module) -> list[dict[str, Any]]:
     return [module._parameters, module._buffers]
 
 
+def base_of(tensor: Tensor) -> Any:
+    """The tensor that autograd takes ``tensor`` for a view of, or else itself."""
+    with without_torch_function():
+        return tensor if tensor._base is None else tensor._base
+
+
 def storage_id(tensor: Tensor) -> int:
     """A number that all views of one allocation share, while it lives."""
     with without_torch_function():

@@ -13,12 +13,13 @@ import torch.nn.functional as F
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
+from surgery.sharding.pieces import cut_evenly
 from surgery.sharding.tensor import shard, whole
 
 
-def random_layout(rng, shape, dim=None, periods=True):
+def random_layout(rng, shape, dim=None, periods=True, group=None):
     """Uneven, with empty pieces now and then."""
-    group, dim = Group.world(), rng.randrange(len(shape)) if dim is None else dim
+    group, dim = group or Group.world(), rng.randrange(len(shape)) if dim is None else dim
     outer = rng.choice([1, 1, *divisors(shape[dim])]) if periods else 1
     period = shape[dim] // outer
     return Layout(
@@ -159,6 +160,15 @@ class Comparison:
         self.log.append(f"new {tuple(shape)} {layout}")
         return plain.clone(), other.clone() if layout is None else shard(other, layout, self.context)
 
+    def nested(self, shape, groups):
+        """As ``tensor``, cut by some of ``groups``, from the outermost in. Pieces are cut evenly again."""
+        chosen = [group for group in groups if self.rng.random() < 0.75]
+        plain, other = self.tensor(shape, random_layout(self.rng, shape, group=chosen[0]) if chosen else None)
+        for group in chosen[1:]:
+            self.log.append(f"  and cut along dim {(dim := self.rng.randrange(len(shape)))}")
+            other = cut_evenly(other, group, dim, self.context)
+        return plain, other
+
     def run(self, source, **pairs):
         """Evaluate ``source`` on both sides, unless plain torch refuses it."""
         self.log.append(source)
@@ -211,11 +221,19 @@ class Comparison:
             raise AssertionError("\n".join([f"seed {self.seed}:", *self.log])) from error
 
 
-def run_program(seed, steps, grad=True):
+def run_program(seed, steps, grad=True, groups=None):
+    def operand(shape, may_be_plain):
+        if groups:
+            return both.nested(shape, groups)
+        return both.tensor(
+            shape,
+            rng.choice([None, random_layout(rng, shape)]) if may_be_plain else random_layout(rng, shape),
+        )
+
     with Comparison(seed, grad=grad) as both:
         rng = both.rng
         shape = [rng.choice([1, 2, 3, 4, 6, 8]) for _ in range(rng.randint(1, 4))]
-        both.values.append(both.tensor(shape, random_layout(rng, shape)))
+        both.values.append(operand(shape, may_be_plain=False))
         for _ in range(8):
             index = rng.choice([-1, rng.randrange(len(both.values))])
             x, step = both.values[index], rng.choice(steps)
@@ -226,7 +244,7 @@ def run_program(seed, steps, grad=True):
             source = step(rng, shape)
             if grad and source.startswith(("x.split", "x.unbind")):
                 source += ".clone()"  # autograd forbids writes to the base of several views
-            y = both.tensor(shape, rng.choice([None, random_layout(rng, shape)])) if "y" in source else x
+            y = operand(shape, may_be_plain=True) if "y" in source else x
             both.log.append(
                 f"x = value {index % len(both.values)}, {tuple(shape)}, {getattr(x[1], 'cut', None)}"
             )

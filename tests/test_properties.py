@@ -10,6 +10,8 @@ from programs import Comparison, compute_step, random_layout, run_program, view_
 from torch import nn
 
 from surgery import PatchConv3d
+from surgery.comm.group import Level
+from surgery.comm.mesh import Mesh
 
 
 def seeds(count, trials, world_size):
@@ -68,6 +70,15 @@ def test_mixed_programs_in_inference_mode(world_size, trials):
     for seed in seeds(60, trials, world_size + 10):
         with torch.inference_mode():
             run_program(seed, [view_step, compute_step, write_step], grad=False)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("level", [Level.BATCH, Level.FEATURES], ids=lambda level: level.name.lower())
+def test_pieces_that_are_sharded_again(level, trials):
+    mesh = Mesh.of({"data": 2, "ulysses": 2})
+    groups = mesh.group("data").at_level(level), mesh.group("ulysses")
+    for seed in seeds(40, trials, 20 + level):
+        run_program(seed, [view_step, compute_step, compute_step, write_step], groups=groups)
 
 
 def spatial_step(rng, n):

@@ -1,5 +1,6 @@
 """Making sure that the ranks are about to do the same thing."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import blake2b
@@ -13,6 +14,10 @@ from surgery._tree import find
 from surgery.comm.collectives import all_gather, broadcast, fetch
 from surgery.comm.device import default_generators
 from surgery.comm.group import Group
+
+
+# The calls that drew noise, after which this rank got its own stream back.
+_hidden_draws = Counter[str]()
 
 
 @contextmanager
@@ -46,6 +51,7 @@ def lockstep(name: str, inputs: Any, group: Group) -> Iterator[None]:
         yield
     finally:
         if streams[group.rank] != streams[0]:
+            _hidden_draws["calls"] += noise_digest(generators) != streams[0]
             for generator, state in zip(generators, own):
                 generator.set_state(state)
 
@@ -62,6 +68,11 @@ def digest(data: bytes) -> int:
 
 def noise_digest(generators: Sequence[torch.Generator]) -> int:
     return digest(b"".join(bytes(generator.get_state().tolist()) for generator in generators))
+
+
+def noise_mark(generators: Sequence[torch.Generator]) -> tuple[int, int]:
+    """Changes with any draw, also with one from the first rank's stream."""
+    return noise_digest(generators), _hidden_draws["calls"]
 
 
 def gather_numbers(numbers: Sequence[int], group: Group) -> list[list[int]]:

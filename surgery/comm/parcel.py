@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -42,34 +43,42 @@ class Parcel(NamedTuple):
     tensors: Sequence[Tensor]
 
 
+class _Packer(pickle.Pickler):
+    def __init__(self, file: io.BytesIO, refer: Callable[[Any], Any] | None) -> None:
+        super().__init__(file, pickle.HIGHEST_PROTOCOL)
+        self.refer = refer
+        self.tensors: dict[int, tuple[int, Tensor]] = {}
+
+    def persistent_id(self, value: Any) -> Any:
+        if self.refer is not None and (token := self.refer(value)) is not None:
+            return [token]
+        if isinstance(value, Tensor):
+            return self.tensors.setdefault(id(value), (len(self.tensors), value))[0]
+        return None
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, parcel: Parcel, resolve: Any) -> None:
+        super().__init__(io.BytesIO(parcel.data))
+        self.tensors, self.resolve = parcel.tensors, resolve
+
+    def persistent_load(self, key: Any) -> Any:
+        return self.tensors[key] if isinstance(key, int) else self.resolve(key[0])
+
+
 def pack(tree: Any, refer: Callable[[Any], Any] | None = None) -> Parcel:
     """``refer`` may give a token to send in place of an object, or None. A token may hold tensors."""
-    tensors: dict[int, tuple[int, Tensor]] = {}
-
-    class Pickler(pickle.Pickler):
-        def persistent_id(self, value: Any) -> Any:
-            if refer is not None and (token := refer(value)) is not None:
-                return [token]
-            return (
-                tensors.setdefault(id(value), (len(tensors), value))[0] if isinstance(value, Tensor) else None
-            )
-
-    buffer = io.BytesIO()
+    packer = _Packer(buffer := io.BytesIO(), refer)
     try:
-        Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(tree)
+        packer.dump(tree)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise TypeError(f"a result has to go to another rank, but it can't be pickled: {error}") from error
-    return Parcel(buffer.getvalue(), [tensor for _, tensor in tensors.values()])
+    return Parcel(buffer.getvalue(), [tensor for _, tensor in packer.tensors.values()])
 
 
 def unpack(parcel: Parcel, resolve: Callable[[Any], Any] | None = None) -> Any:
     """The object. ``resolve`` gives what each token stands for."""
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, key: Any) -> Any:
-            return parcel.tensors[key] if isinstance(key, int) or resolve is None else resolve(key[0])
-
-    return Unpickler(io.BytesIO(parcel.data)).load()
+    return _Unpacker(parcel, resolve).load()
 
 
 def broadcast_parcel(parcel: Parcel | None, source: int, group: Group) -> Parcel:
@@ -93,12 +102,13 @@ class Link:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self._sending: list[tuple[Any, Tensor]] = []
+        self._sending: deque[list[tuple[Any, Tensor]]] = deque()
 
     def send(self, parcel: Parcel, target: int) -> None:
-        for message in _messages(parcel):
-            buffer = message.to(self.group.wire_device(message.device))
-            self._sending.append((dist.isend(buffer, self.group.ranks[target], self.group.handle), buffer))
+        buffers = (message.to(self.group.wire_device(message.device)) for message in _messages(parcel))
+        self._sending.append(
+            [(dist.isend(x, self.group.ranks[target], self.group.handle), x) for x in buffers]
+        )
 
     def receive(self, source: int) -> Parcel:
         def next_message(size: int, device: torch.device) -> Tensor:
@@ -108,10 +118,11 @@ class Link:
 
         return _read(next_message)
 
-    def flush(self) -> None:
-        """Wait until everything has left."""
-        while self._sending:
-            self._sending.pop(0)[0].wait()
+    def flush(self, but: int = 0) -> None:
+        """Wait until all parcels have left, ``but`` for the latest few, and let go of them."""
+        while len(self._sending) > but:
+            for work, _ in self._sending.popleft():
+                work.wait()
 
 
 def _blank(size: int, device: torch.device) -> Tensor:

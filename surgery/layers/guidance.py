@@ -17,8 +17,8 @@ from torch import Tensor, nn
 
 from surgery._snapshot import Snapshot
 from surgery._torch import become, make_wrapper, without_torch_function, write_count
-from surgery._tree import find, map_operands, operands
-from surgery.comm.agreement import generators_of, lockstep, noise_digest
+from surgery._tree import find, map_operands
+from surgery.comm.agreement import gather_text, generators_of, lockstep, noise_mark
 from surgery.comm.group import Group
 from surgery.comm.parcel import Form, Parcel, broadcast_parcel, pack, unpack
 from surgery.layers.batch import AXIS, Batch
@@ -95,7 +95,7 @@ class TakeTurns:
     _outlines: dict[Hashable, Outline] = field(default_factory=dict)
     #: Whether a call of that kind is followed by another before its result is used.
     _leads: dict[Hashable, bool] = field(default_factory=dict)
-    _latest: tuple[Any, Hashable, set[int]] | None = None
+    _latest: tuple[Any, Hashable, list[Any]] | None = None
     _open: list[_Turn] = field(default_factory=list)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -115,7 +115,7 @@ class TakeTurns:
             return method(*args, **kwargs)
 
         kind = Snapshot((args, kwargs)).signature, torch.is_autocast_enabled(found[0].device.type)
-        follows = self._follows(kind, found[0], {id(tensor) for tensor in operands(args, kwargs)})
+        follows = self._follows(kind, found[0], list(find(Tensor, (args, kwargs))))
         if self._open and not (follows and kind in self._outlines):
             self.finish(early=not follows)
         if not self._open:
@@ -142,10 +142,14 @@ class TakeTurns:
                 with suppress(RuntimeError):  # while it is in use, it goes on standing for its value
                     become(pending, tensor.detach())
 
-    def _follows(self, kind: Hashable, latents: Tensor, tensors: set[int]) -> bool:
+    def _follows(self, kind: Hashable, latents: Tensor, tensors: list[Tensor]) -> bool:
         """Whether this call has the latents of the one before, and something else that differs."""
-        before, self._latest = self._latest, (ref(latents), kind, tensors)
-        if before is None or before[0]() is not latents or before[2] == tensors:
+        before, self._latest = self._latest, (ref(latents), kind, list(map(ref, tensors)))
+        if (
+            before is None
+            or before[0]() is not latents
+            or [id(x()) for x in before[2]] == list(map(id, tensors))
+        ):
             return False
         if not self._open:
             _remember(self._leads, before[1], self._leads.get(before[1], True))
@@ -155,11 +159,17 @@ class TakeTurns:
         self, kind: Hashable, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         result, trace = self._watched(method, args, kwargs)
+        outline = None
+        try:
+            outline = _outline(pack(result))
+        except TypeError:
+            trace = "its result can't be pickled"
+        for group in self.group, self.within.group:  # a hook may leave a trace on one rank only
+            trace = max(gather_text(trace or "", group))
         self.report.last_call = "on every rank alike" + (f", because {trace}" if trace else "")
         self._outlines.pop(kind, None)
         if not trace:
-            with suppress(TypeError):
-                _remember(self._outlines, kind, _outline(pack(result)))
+            _remember(self._outlines, kind, outline)
         return result
 
     def _take_turn(
@@ -185,15 +195,14 @@ class TakeTurns:
     ) -> tuple[Any, str | None]:
         """The result of a call, and what else it did, if anything."""
         state, generators = Snapshot((self.model, args, kwargs)), generators_of((args, kwargs))
-        noise, writes = noise_digest(generators), list(map(write_count, state.tensors))
+        noise, writes = noise_mark(generators), list(map(write_count, state.tensors))
+        # Inference tensors count no writes.
+        copies = [(x, x.clone()) for x in state.tensors if type(x) is Tensor and x.is_inference()]
         result = method(*args, **kwargs)
-        if (
-            next(state.changes(), None)
-            or state.opaque_change()
-            or writes != list(map(write_count, state.tensors))
-        ):
+        wrote = writes != list(map(write_count, state.tensors)) or not all(a.equal(b) for a, b in copies)
+        if wrote or next(state.changes(), None) or state.opaque_change():
             return result, "it changed the model or its arguments"
-        return result, "it drew noise" if noise != noise_digest(generators) else None
+        return result, "it drew noise" if noise != noise_mark(generators) else None
 
 
 def _outline(parcel: Parcel) -> Outline:

@@ -1,6 +1,6 @@
 """One call of a staged model: its micro-batches, their schedule, and the result that every rank gets."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -18,6 +18,7 @@ from surgery.comm.parcel import Link, Parcel, broadcast_tree, pack, unpack
 from surgery.layers.batch import Batch
 from surgery.pipeline.journal import Journal, value_of
 from surgery.pipeline.leaves import Leaves
+from surgery.pipeline.noise import Noise
 from surgery.pipeline.run import Run
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
@@ -32,7 +33,7 @@ class Stages:
     """What all calls of one model share. Gradients travel in ``back``, so that the directions can cross."""
 
     model: nn.Module
-    blocks: Sequence[nn.Module]
+    blocks: Mapping[nn.Module, int]
     group: Group
     back: Group
     microbatches: int
@@ -55,8 +56,11 @@ class Call:
         self.links = Link(stages.group), Link(stages.back)
         self.leaves = Leaves(stages.model, self.inputs, stages.group)
         self.modules = list(stages.model.modules())
-        self.generators = generators_of(self.inputs)
-        self.noise = [generator.get_state() for generator in self.generators]
+        self.noise = Noise(generators_of(self.inputs))
+        self._seeds = self.noise.states()
+        #: What is inside the blocks, and the objects there that the code before the blocks has changed.
+        self._inside: Snapshot | None = None
+        self._touched: list[Any] = []
         self.size = next((x.size(batch.dim) for x in batch.find(args, kwargs)), 1)
         self.count = max(min(stages.microbatches, self.size), 1)
         self.runs: list[Run] = []
@@ -75,7 +79,7 @@ class Call:
 
     def result(self, tensors: Sequence[Tensor]) -> Any:
         """The result, with the changes that it came with to the model, the arguments and the generators."""
-        root = (*self.inputs, self.stages.model)
+        root = (*self.inputs, self.stages.model, self._touched)
         result, changes, writes, noise = unpack(
             Parcel(self._outcome, tensors), lambda path: follow(root, path)
         )
@@ -83,8 +87,7 @@ class Call:
             set_contents(node, new)
         for tensor, value in writes:
             tensor.data.copy_(value)
-        for generator, state in zip(self.generators, noise):
-            generator.set_state(torch.tensor(list(state), dtype=torch.uint8, device="cpu"))
+        self.noise.set(noise)
         return result
 
     def backward(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -104,6 +107,7 @@ class Call:
         rows = even_intervals((0, self.size), self.count)
         ahead = self.count if schedule == "gpipe" else min(self.last - self.group.rank, self.count)
         losses: list[Tensor] = []
+        self._connect()
         with self._running():
             for step in range(self.count + ahead):
                 if step < self.count:
@@ -115,6 +119,10 @@ class Call:
                     own = losses[index : index + 1]
                     self.runs[index].backward(own, [torch.ones_like(loss) for loss in own])
                     losses[index : index + 1] = [loss.detach() for loss in own]
+                    self.links[0].flush(
+                        but=len(self.runs) - index - 1
+                    )  # these have arrived, so waiting can't block
+                    self.links[1].flush(but=self.count if schedule == "gpipe" else self.group.size)
         pairs = [
             (x, grad) for x, grad in zip(self.leaves.tracked, self.leaves.gradients()) if grad is not None
         ]
@@ -138,13 +146,33 @@ class Call:
             link.flush()
         error = next((run.error for run in self.runs if run.error), None)
         texts = gather_text(f"{type(error).__name__}: {error}" if error else "", self.group)
+        if any(texts):
+            self.leaves.drop_gradients()
         if error:
             raise error
         for stage, text in enumerate(texts):
             if text:
                 raise RuntimeError(f"pipeline stage {stage} raised {text}")
 
+    def _connect(self) -> None:
+        """NCCL connects two ranks on first use, and may hang if it does so while another send is pending."""
+        devices = dict.fromkeys(x.device for x in self.leaves.tracked if x.device != torch.device("cpu"))
+        for link, step in zip(self.links, (1, -1)) if devices else ():
+            if 0 <= self.group.rank - step <= self.last:
+                link.receive(self.group.rank - step)
+            if 0 <= self.group.rank + step <= self.last:
+                link.send(pack([torch.zeros(1, device=device) for device in devices]), self.group.rank + step)
+            link.flush()
+
+    def _share_counters(self) -> None:
+        """A buffer with no dims can't be placed, so every stage has a copy to keep up to date."""
+        for block, stage in self.stages.blocks.items():
+            if counters := [x for x in block.buffers() if not x.ndim] if block.training else []:
+                for counter, value in zip(counters, broadcast_tree(counters, stage, self.group)):
+                    counter.data.copy_(value)
+
     def _share_outcome(self) -> Sequence[Tensor]:
+        self._share_counters()
         with torch.no_grad():
             parts = zip(self.cuts, zip(*self.outputs))
             own = [pieces[0].detach() if cut is None else cut.join(pieces) for cut, pieces in parts]
@@ -154,23 +182,34 @@ class Call:
         return own
 
     def _watch(self) -> Snapshot:
-        return Snapshot((*self.inputs, self.stages.model), closed=self.stages.blocks)
+        """A stage's blocks keep their state to themselves, apart from what ``forward`` sets in all of them.
+
+        That may be a setting such as a LoRA's scale, which only the last stage gets far enough to reset.
+        """
+        root, touched = (*self.inputs, self.stages.model, self._touched), set(map(id, self._touched))
+        return Snapshot(root, closed=[block for block in self.stages.blocks if id(block) not in touched])
+
+    def _at_first_block(self) -> Snapshot:
+        if self._inside is not None:
+            self._touched, self._inside = [node for node, _, _ in self._inside.changes()], None
+        return self._watch()
 
     def _forward(self, keep_result: bool) -> tuple[Run, Any]:
         index, context = len(self.runs), self.stages.context
         turn = Group.turn(index, self.count, context.error)
-        journal = Journal(self.modules, self.generators, records=self.group.rank < self.last)
+        journal = Journal(self.modules, self.noise, records=self.group.rank < self.last)
         run = Run(
             self.group,
             self.links,
             journal,
-            self._watch,
+            self._at_first_block,
             {"turn": Region(turn, context)},
             self.leaves.stand_ins,
         )
         self.runs.append(run)
-        for generator, state in zip(self.generators, self.noise):  # each draws the whole batch's noise
-            generator.set_state(state)
+        self.noise.set(self._seeds)  # each micro-batch draws the whole batch's noise
+        if not index:
+            self._inside = Snapshot(list(self.stages.blocks))
 
         start = self._watch()
         counts = [(x, write_count(x)) for x in start.tensors if not x.requires_grad]
@@ -178,17 +217,19 @@ class Call:
         assert run.state is not None
         written = [x for x, before in counts if write_count(x) != before]
         with run.reporting():
+            self.leaves.adopt_rebound()
             if self.count > 1 and (written or next((start if index else run.state).changes(), None)):
                 raise RuntimeError(
                     "the call changes its arguments or the model, which each micro-batch would do again. "
                     "Use microbatches=1."
                 )
             if run.is_last and not run.failed:
-                self._keep(run, run.state, result if keep_result else None, written)
+                self._keep(run, start, run.state, result if keep_result else None, written)
         run.state.restore_contents()  # all stages then take the last one's changes
+        run.state = None
         return run, result
 
-    def _keep(self, run: Run, state: Snapshot, result: Any, written: list[Tensor]) -> None:
+    def _keep(self, run: Run, start: Snapshot, state: Snapshot, result: Any, written: list[Tensor]) -> None:
         """Take the last stage's outcome apart, into a description and this micro-batch's tensors."""
 
         def refer(value: Any) -> Any:
@@ -200,7 +241,11 @@ class Call:
         norms = [m for m in self.modules if m.training and getattr(m, "track_running_stats", False)]
         written = [*written, *(x for norm in norms for x in norm.buffers() if id(x) in state.paths)]
         changes = [(node, new) for node, _, new in state.changes()]
-        noise = [bytes(generator.get_state().tolist()) for generator in self.generators]
+        # A tensor that needs a gradient, and was stored before the blocks, must be part of the result too.
+        stored = (x for x in state.tensors if x.requires_grad and id(x) not in start.paths)
+        holders = (state.holder_of(x) for x in stored)
+        changes += [(node, _tree.contents(node)) for node in holders if node is not None]
+        noise = self.noise.drawn_since(self._seeds)
         parcel = pack((result, changes, [(x, x.clone()) for x in written], noise), refer)
         values = [joined(value_of(x)) for x in parcel.tensors]
         self.cuts = [x.cut if isinstance(x, ShardedTensor) else None for x in values]

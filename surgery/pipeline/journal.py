@@ -19,6 +19,7 @@ from surgery import _tree
 from surgery._snapshot import Snapshot, follow, set_contents
 from surgery._torch import forward_hooks, make_wrapper, set_geometry, without_torch_function, write_count
 from surgery.comm.parcel import Form, Parcel, pack, unpack
+from surgery.pipeline.noise import Noise
 from surgery.sharding.dispatch import QUERIES
 from surgery.sharding.tensor import Proxy
 
@@ -76,8 +77,8 @@ def value_of(tensor: Tensor) -> Tensor:
 class Journal:
     """One call's entries on one rank. ``records`` is whether a later stage will read them."""
 
-    def __init__(self, modules: Sequence[nn.Module], generators: Sequence[torch.Generator], records: bool):
-        self.modules, self.generators, self.records = modules, generators, records
+    def __init__(self, modules: Sequence[nn.Module], noise: Noise, records: bool) -> None:
+        self.modules, self.noise, self.records = modules, noise, records
         self.entries: list[Entry] = []
         self._unread: deque[Entry] = deque()
         self._numbers = count()
@@ -112,7 +113,7 @@ class Journal:
         if not self.records:
             return self._compute(function, args, dict(kwargs))
 
-        state, noise = Snapshot((args, kwargs)), self._noise()
+        state, noise = Snapshot((args, kwargs)), self.noise.states()
         staged = {id(x.value): x for x in state.tensors if isinstance(x, Staged)}
         plain = [(x, write_count(x)) for x in state.tensors if not isinstance(x, Staged)]
         result = self._compute(function, args, kwargs)
@@ -124,8 +125,7 @@ class Journal:
         writes = [(x, self._stage(x.clone())) for x, before in plain if write_count(x) != before]
         self._pinned += [copy for _, copy in writes]
         changes = [(node, new) for node, _, new in state.changes()]
-        drawn = None if (now := self._noise()) == noise else now
-        self._write(name, (result, changes, writes, drawn), state.paths)
+        self._write(name, (result, changes, writes, self.noise.drawn_since(noise)), state.paths)
         return result
 
     def call_hook(self, key: tuple[int, int], hook: Callable[..., Any], module: nn.Module, *seen: Any) -> Any:
@@ -166,9 +166,6 @@ class Journal:
                 set_geometry(tensor, form.empty("meta"))
         return tensor
 
-    def _noise(self) -> list[bytes]:
-        return [bytes(generator.get_state().tolist()) for generator in self.generators]
-
     def _write(self, name: str, outcome: Any, known: dict[int, Any]) -> None:
         def refer(value: Any) -> Any:
             if isinstance(value, Staged):
@@ -207,6 +204,5 @@ class Journal:
         for tensor, copy in writes:
             tensor.copy_(value_of(copy))
             self._pinned.append(copy)
-        for generator, state in zip(self.generators, drawn or ()):
-            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        self.noise.set(drawn)
         return result

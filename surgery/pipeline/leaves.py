@@ -12,8 +12,9 @@ from surgery._meta import dense_like
 from surgery._torch import PARAMETER_FLAG, make_wrapper, tensor_tables, without_torch_function
 from surgery.comm.agreement import gather_numbers
 from surgery.comm.group import Group
+from surgery.rewrite.paths import join
 from surgery.sharding.dispatch import QUERIES
-from surgery.sharding.tensor import Proxy, ShardedTensor, reduced, wrap
+from surgery.sharding.tensor import Proxy, ShardedTensor, reduced, whole, wrap
 from surgery.sharding.weights import cut_like
 
 
@@ -47,7 +48,7 @@ class Leaves:
     def __init__(self, model: nn.Module, inputs: Any, group: Group) -> None:
         self.group = group
         self._slots = [
-            (table, name, f"{path}.{name}")
+            (table, name, join(path, name))
             for path, module in model.named_modules()
             for table in tensor_tables(module)
             for name, tensor in table.items()
@@ -56,8 +57,10 @@ class Leaves:
         tensors = {id(x): x for x in (*(t[name] for t, name, _ in self._slots), *_tree.find(Tensor, inputs))}
         self.tracked = [x for x in tensors.values() if x.requires_grad and torch.is_grad_enabled()]
         self._stand_ins = {id(x): _detached(x) for x in self.tracked if not self._is_placed(x)}
+        self._own = []
         for table, name, path in self._slots:
             if self._is_placed(weight := table[name]):
+                self._own += [(table, name, path, weight)] * self._is_here(weight)
                 self._stand_ins[id(weight)] = weight.local if self._is_here(weight) else _absent(weight, path)
 
     @property
@@ -78,7 +81,7 @@ class Leaves:
         originals = [
             (table, name, table[name]) for table, name, _ in self._slots if id(table[name]) in self._stand_ins
         ]
-        own = [weight for *_, weight in originals if self._is_placed(weight) and self._is_here(weight)]
+        own = [weight for *_, weight in self._own]
         try:
             for table, name, weight in originals:
                 table[name] = self._stand_ins[id(weight)]
@@ -92,13 +95,26 @@ class Leaves:
             for weight in own:
                 vars(weight.local.requires_grad_(False)).pop(PARAMETER_FLAG, None)
 
+    def adopt_rebound(self) -> None:
+        """A block may assign a new tensor to one of its buffers, which has to stay placed."""
+        for table, name, path, weight in self._own:
+            if (new := table[name]) is not weight.local:
+                table[name] = weight.local
+                if new is None or (new.shape, new.dtype) != (weight.shape, weight.dtype):
+                    raise RuntimeError(f"{path} is placed on a stage, and can't change its shape or dtype")
+                with torch.no_grad():
+                    weight.held = table[name] = self._stand_ins[id(weight)] = whole(new).detach().contiguous()
+
+    def drop_gradients(self) -> None:
+        for x in self.stand_ins:
+            x.grad = None
+
     def gradients(self) -> list[Tensor | None]:
         """Take the gradient of each tracked tensor from the stand-ins. Collective."""
         parts: list[Any] = []
         for x in (self._stand_ins[id(weight)] for weight in self.tracked):
             parts.append(None if isinstance(x, Absent) or x.grad is None else cut_like(x.grad, x))
-            if parts[-1] is not None:
-                x.grad = None
+        self.drop_gradients()
         found = gather_numbers([part is not None for part in parts] or [0], self.group)
         return [
             self._whole_gradient(x, part) if any(flags) else None
@@ -138,7 +154,7 @@ def _detached(x: Tensor) -> Tensor:
 
 def _absent(weight: Tensor, path: str) -> Absent:
     absent = make_wrapper(Absent, weight, weight.dtype, weight.device)
-    absent.path = path.lstrip(".")
+    absent.path = path
     with without_torch_function():
         absent.requires_grad_(weight.requires_grad)
     return absent

@@ -103,6 +103,7 @@ class Run:
         if self._sent is None and not self.is_last:
             self._down.send(pack(None), self.stage + 1)
         self.journal.close()
+        del self._watch  # it refers to the call, which refers to this run
         self._computing = True  # blocks that a checkpoint recomputes
         return result
 
@@ -119,7 +120,7 @@ class Run:
             # Recomputations need the regions, which autograd's own threads would not see.
             one_thread = torch.autograd.set_multithreading_enabled(False)
             with one_thread, setting(current, self), regions(self._regions), self.reporting():
-                torch.autograd.backward(outputs, gradients, inputs=[*self._leaves, *self._received])
+                torch.autograd.backward(outputs, gradients)
         if self.stage:
             self._up.send(pack(None if self.failed else [x.grad for x in self._received]), self.stage - 1)
         self._sent, self._received = [], []

@@ -20,6 +20,7 @@ from surgery._torch import (
 from surgery._tree import map_operands, map_result, operands
 from surgery.sharding.pool import call_with_pooled, is_pooled, meets_pooled
 from surgery.sharding.replica import Replica
+from surgery.sharding.rules.lists import on_lists, takes_lists
 from surgery.sharding.rules.pointwise import ELEMENTWISE, elementwise, is_pointwise, pointwise
 from surgery.sharding.table import FUNCTIONS, OPERATORS, SUBSTITUTES, Call, Rule
 from surgery.sharding.tensor import DistributedTensor, ShardedTensor, gathered, whole, with_plain_gradient
@@ -62,7 +63,7 @@ def call_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
             return _set_data(*args)
         if func in _AUTOGRAD_CALLS:
             return func(*args, **kwargs)
-        if meets_pooled(args, kwargs) and not (_writes_first_argument(func) and is_pooled(args[0])):
+        if meets_pooled(args, kwargs) and not _may_write_pooled(func, args, kwargs):
             with with_torch_function():
                 return call_with_pooled(func, args, kwargs)
         if (rule := FUNCTIONS.get(func)) is not None:
@@ -92,8 +93,11 @@ def call_operator(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any])
         written = [t.memory for t in written_tensors(op, args, kwargs) if isinstance(t, ShardedTensor)]
         for memory in written:
             memory.prepare_write()
-        result = _apply_operator_rule(rule, op, args, kwargs)
-        if result is None:
+        if takes_lists(op):
+            result = on_lists(op, args, kwargs)
+        elif (result := _apply_operator_rule(rule, op, args, kwargs)) is None:
+            result = NotImplemented
+        if result is NotImplemented:
             result = _gather_operator(op, args, kwargs)
         for memory in written:
             memory.writes += 1
@@ -132,6 +136,15 @@ def _is_plain(value: Any) -> bool:
 def _writes_first_argument(func: Any) -> bool:
     name = getattr(func, "__name__", "")
     return name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def _may_write_pooled(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Torch's functions on lists of weights have names that start with one underscore."""
+    if args and isinstance(args[0], list) and getattr(func, "__name__", "").startswith("_"):
+        return True
+    return is_pooled(kwargs.get("out")) or (
+        _writes_first_argument(func) and is_pooled(next(operands(args, kwargs)))
+    )
 
 
 def _as_float32_meta(tensor: Tensor) -> Tensor:

@@ -55,7 +55,8 @@ def cut_evenly(x: Tensor, group: Group, dim: int, context: Context) -> Tensor:
 
 
 def may_defer(x: ShardedTensor, result: Tensor) -> bool:
-    return x.context.defers and not tracks_grad(x) and max(result.shape) <= _LONGEST_DEFERRED
+    is_innermost = x.context.defers and not x.cut.group.level
+    return is_innermost and not tracks_grad(x) and max(result.shape) <= _LONGEST_DEFERRED
 
 
 def autocast_dtype(function: Callable[[Tensor], Tensor], x: Tensor) -> torch.dtype:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery._torch import backward_id, write_count
+from surgery._torch import backward_id, base_of, write_count
 from surgery._tree import map_operands, operands
 from surgery.comm.group import Level
 from surgery.sharding.table import FUNCTIONS
@@ -34,7 +34,7 @@ def call_with_pooled(func: Callable[..., Any], args: tuple[Any, ...], kwargs: di
     copies = {key: whole(weight) for key, weight in weights.items()}
     args, kwargs = map_operands(lambda tensor: copies.get(id(tensor), tensor), args, kwargs)
     result = func(*args, **kwargs)
-    # These functions return no views. What a checkpoint recomputes is needed at once.
+    # These functions return no views of their operands. What a checkpoint recomputes is needed at once.
     if func in FUNCTIONS and isinstance(result, Tensor) and result.grad_fn and backward_id() == -1:
         for key, copy in copies.items():
             storage, weight = copy.untyped_storage(), weights[key]
@@ -42,7 +42,7 @@ def call_with_pooled(func: Callable[..., Any], args: tuple[Any, ...], kwargs: di
             refill = partial(
                 _refill, weight, write_count(weight), weakref.ref(storage), storage.nbytes(), geometry
             )
-            result.grad_fn.register_prehook(refill)
+            base_of(result).grad_fn.register_prehook(refill)  # a write would drop a view's node
             storage.resize_(0)
     return result
 

@@ -19,7 +19,7 @@ from surgery.comm.collectives import tracks_grad
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
 from surgery.sharding.deferral import Memory
-from surgery.sharding.tensor import DistributedTensor, ShardedTensor, cuts_of, on_local, whole
+from surgery.sharding.tensor import DistributedTensor, Proxy, ShardedTensor, cuts_of, on_local, whole
 from surgery.sharding.weights import cut_like
 
 
@@ -81,7 +81,7 @@ class Exit:
     def gather_gradients(self) -> None:
         """The backward of a user's own ``autograd.Function`` can hand a parameter a gradient of any cut."""
         for parameter in self.owner.parameters() if isinstance(self.owner, torch.nn.Module) else ():
-            grad = parameter.grad
+            grad = None if isinstance(parameter, Proxy) else parameter.grad
             if grad is not None and any(isinstance(t, DistributedTensor) for t in (grad, parameter)):
                 parameter.grad = cut_like(grad, parameter)
 

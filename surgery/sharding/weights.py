@@ -20,10 +20,14 @@ _ENGINE_ATTRIBUTES = ("held", "cut", "context", "memory", PARAMETER_FLAG)
 
 @dataclass(eq=False)
 class Split:
-    """An edit that leaves each rank its part of ``weight``. Taking it back is collective."""
+    """An edit that leaves each rank its part of a weight of ``module``. Taking it back is collective.
 
+    ``path`` is for messages. The weight is looked up each time, since ``Module.to`` replaces buffers.
+    """
+
+    module: nn.Module
     name: str
-    weight: Tensor
+    path: str
     layout: Layout
     context: Context
 
@@ -35,7 +39,7 @@ class Split:
         self._change(lambda x: peeled(x) if isinstance(x, ShardedTensor) and x.cut.group == group else x)
 
     def _change(self, function: Callable[[Tensor], Tensor]) -> None:
-        weight, group = self.weight, self.layout.group
+        weight, group = getattr(self.module, self.name), self.layout.group
         with torch.inference_mode(False), torch.no_grad():
             new = at_level(function, weight.detach(), group)
             grad = None if weight.grad is None else at_level(function, weight.grad, group)
@@ -43,7 +47,7 @@ class Split:
             _replace(weight, new, grad)
         except RuntimeError as error:
             raise RuntimeError(
-                f"{self.name} can't be split or joined while something else refers to its memory, "
+                f"{self.path} can't be split or joined while something else refers to its memory, "
                 "such as a view or an output that was computed with autograd on. Delete that first."
             ) from error
 

@@ -52,8 +52,6 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor | None:
-    if max_norm is not None and isinstance(weight, ShardedTensor):
-        raise call.context.error("an embedding with max_norm writes to its weight, which can't then be split")
     if not isinstance(input, ShardedTensor) or max_norm is not None or scale_grad_by_freq or sparse:
         return None
     layout = input.cut

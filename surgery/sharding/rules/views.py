@@ -240,8 +240,9 @@ def view_backward(call: Call, grad: ShardedTensor, sizes: list[int], dim: int, *
     selected = call.func is aten.select_backward.default
     dim %= len(sizes)
     layout = grad.cut.at(grad.cut.dim + (selected and dim <= grad.cut.dim))
-    if layout.dim == dim:
-        layout = Layout.even(layout.group, dim, sizes[dim])
+    if layout.dim != dim:
+        return call.wrap(call.func(grad.local, layout.local_shape(sizes), dim, *where), layout)
+    layout = Layout.even(layout.group, dim, sizes[dim])
     zeros = call.wrap(grad.local.new_zeros(layout.local_shape(sizes)), layout)
     (aten.select if selected else aten.slice)(zeros, dim, *where).copy_(grad)
     return zeros
