@@ -28,14 +28,14 @@ _MOST_CHANGES = 4
 
 @dataclass(eq=False)
 class SplitLinear:
-    """Wraps the ``forward`` of ``layer``, whose weight has the output features along ``outputs``.
+    """Wraps the ``forward`` of ``linear``, whose weight has the output features along ``outputs``.
 
     Any cut of the weight gives the same result, so the cut only decides what travels. A layer starts as a
     column. It becomes a row when split features reach it, and otherwise follows the advice that its output
     has collected. Once autograd has recorded a call, which may be recomputed, the cut stays.
     """
 
-    layer: nn.Module
+    linear: nn.Module
     outputs: int
     boundary: Boundary
     report: PassReport
@@ -46,7 +46,7 @@ class SplitLinear:
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if active_group(AXIS) is None:
             return self.boundary(partial(self, method), *args, **kwargs)
-        weight, x = self.layer.weight, next(operands(args, kwargs), None)
+        weight, x = self.linear.weight, next(operands(args, kwargs), None)
         is_split = isinstance(weight, ShardedTensor) and weight.cut.group == self.boundary.group
         if self.changes_left and is_split and x is not None and x.numel() and backward_id() == -1:
             self._fit(weight, x)  # type: ignore[arg-type]
