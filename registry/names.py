@@ -48,6 +48,11 @@ def list_passes() -> list[str]:
     return sorted({*_registered, *(point.name for point in entry_points(group=ENTRY_POINT_GROUP))})
 
 
+def registered() -> dict[str, Entry]:
+    """The passes that have been registered or loaded so far."""
+    return dict(_registered)
+
+
 def lookup(name: str) -> Entry:
     """What a name stands for. Another package is imported only when one of its passes is asked for."""
     if name not in _registered:

@@ -1,30 +1,63 @@
 """Starting ranks on this machine."""
 
-import multiprocessing
+import linecache
 import os
 import pickle
-import socket
+import signal
+import subprocess
+import sys
 import tempfile
 import time
-import traceback
-from collections.abc import Callable
-from multiprocessing.connection import Connection, wait
+import weakref
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from functools import partial
+from multiprocessing.connection import Connection, Pipe, wait
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from surgery.comm.world import init, leave
+from surgery.comm.pickling import dumps
+from surgery.comm.worker import Job, Message, adopt
 
 T = TypeVar("T")
 
+#: Each is called as a job is sent, and gives a function that sets the same state up on the ranks.
+INHERITED: list[Callable[[], Callable[[], None]]] = []
+
+# A fork hangs once OpenMP or CUDA has started, and multiprocessing's spawn runs the user's script again.
+_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from surgery.comm.worker import serve; serve()"
+# The first failure to arrive is not always the cause, so the other ranks get this long to fail too.
+_GRACE_SECONDS = 1
+
+_open_pools: list["weakref.ref[RankPool]"] = []
+
 
 class RankError(RuntimeError):
-    """A rank raised, died or did not answer."""
+    """A rank raised, died or did not answer. ``failures`` has each such rank's traceback."""
+
+    def __init__(self, failures: Mapping[int, str]) -> None:
+        super().__init__(failures)
+        self.failures = dict(failures)
+
+    def __str__(self) -> str:
+        lines = []
+        for text in dict.fromkeys(self.failures.values()):
+            ranks = sorted(rank for rank, other in self.failures.items() if other == text)
+            lines.append(f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}: {text}")
+        return "\n".join(lines)
+
+
+class _Worker(NamedTuple):
+    process: "subprocess.Popen[bytes]"
+    pipe: Connection
 
 
 class RankPool:
-    """Processes that stay warm between jobs. Each job gets a fresh process group.
+    """Processes that stay warm between jobs. They start on first use. Each job gets a fresh process group.
+
+    ``surgery.run`` and ``surgery.verify`` use the pool inside ``with``, or from ``open()`` to ``close()``.
 
     Args:
         size: The number of processes.
@@ -34,92 +67,141 @@ class RankPool:
     """
 
     def __init__(self, size: int, *, device: str | None = None, threads: int = 1, timeout: float = 600):
+        check_count("size", size)
+        check_count("threads", threads)
         self.size = size
         self._settings = device, threads, timeout
-        self._workers: list[tuple[Any, Connection]] = []
+        self._workers: list[_Worker] = []
+        weakref.finalize(self, _stop, self._workers, os.getpid())
 
     def run(self, function: Callable[..., T], *args: Any, world_size: int | None = None) -> list[T]:
-        """Call an importable ``function`` on the first ``world_size`` ranks, and return their results."""
+        """Call ``function(*args)`` on the first ``world_size`` ranks, and return their results."""
         world_size = self.size if world_size is None else world_size
-        if not 1 <= world_size <= self.size:
+        check_count("world_size", world_size)
+        if world_size > self.size:
             raise ValueError(f"this pool runs 1 to {self.size} ranks, not {world_size}")
-        job = pickle.dumps((function, args))
-        try:
-            self._start()
-            pipes = [pipe for _, pipe in self._workers[:world_size]]
-            with tempfile.TemporaryDirectory() as folder:
-                for pipe in pipes:
-                    pipe.send((world_size, f"file://{Path(folder, 'store')}", job))
-                return _collect(pipes)
-        except BaseException:
-            self.close()  # the other ranks may be stuck in a collective
-            raise
+        task, answers = _pickled(function, args), dict[int, Message]()
+        with tempfile.TemporaryDirectory() as folder:
+            job = Job(world_size, f"file://{Path(folder, 'store')}", *self._settings, os.getcwd(), sys.path)
+            try:
+                workers = self._started(world_size)
+                for worker in workers:
+                    with suppress(ConnectionError):  # its death is reported with the answers
+                        worker.pipe.send(job)
+                        worker.pipe.send_bytes(task)
+                answers = _collect(workers)
+            finally:
+                if len(answers) < world_size or any(answer.kind == "fatal" for answer in answers.values()):
+                    _stop(self._workers, os.getpid())  # the others may be stuck in a collective
+        if failures := {rank: answer.content for rank, answer in answers.items() if answer.kind != "result"}:
+            raise RankError(failures)
+        return [pickle.loads(answers[rank].content) for rank in range(world_size)]
+
+    def open(self) -> "RankPool":
+        """Serve ``surgery.run`` and ``surgery.verify`` until ``close()``, or until the pool is dropped."""
+        _open_pools.append(weakref.ref(self))
+        return self
 
     def close(self) -> None:
-        for process, pipe in self._workers:
-            process.kill()
-            process.join()
-            pipe.close()
-        self._workers.clear()
+        """End the processes."""
+        _open_pools[:] = [ref for ref in _open_pools if ref() not in (self, None)]
+        _stop(self._workers, os.getpid())
 
     def __enter__(self) -> "RankPool":
-        return self
+        return self.open()
 
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _start(self) -> None:
-        context = multiprocessing.get_context("spawn")  # a fork hangs once OpenMP or CUDA has started
-        for rank in range(len(self._workers), self.size):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, theirs, *self._settings), daemon=True)
-            process.start()
-            theirs.close()
-            self._workers.append((process, ours))
+    def __repr__(self) -> str:
+        return f"RankPool({self.size}), with {len(self._workers)} running"
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a RankPool belongs to the process that made it")
+
+    def _started(self, count: int) -> list[_Worker]:
+        if any(worker.process.poll() is not None for worker in self._workers):
+            _stop(self._workers, os.getpid())
+        for rank in range(len(self._workers), count):
+            ours, theirs = Pipe()
+            with theirs:
+                process = subprocess.Popen(
+                    [sys.executable, "-c", _BOOTSTRAP, str(rank), str(theirs.fileno()), *map(str, sys.path)],
+                    stdin=subprocess.DEVNULL,
+                    stdout=2,  # what Python prints comes through the pipe; the rest is native libraries' logs
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,  # out of reach of an interrupt that is meant for other work
+                )
+                self._workers.append(_Worker(process, ours))
+        return self._workers[:count]
 
 
-def _collect(pipes: list[Connection]) -> list[Any]:
-    results: dict[int, Any] = {}
-    failures: dict[int, str] = {}
+def open_pool() -> RankPool | None:
+    """The pool that was opened last, of those that still are."""
+    return next((pool for ref in reversed(_open_pools) if (pool := ref())), None)
+
+
+def check_count(name: str, count: object) -> None:
+    if not isinstance(count, int) or isinstance(count, bool) or count < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")
+
+
+def _pickled(function: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+    """The call, with what it should find as it is here."""
+    if not callable(function):
+        raise TypeError(f"expected a function to call on each rank, not {type(function).__name__}")
+    cells = {name: entry for name, entry in linecache.cache.items() if entry[1:2] == (None,)}
+    state = torch.initial_seed(), torch.get_rng_state(), torch.is_grad_enabled(), torch.get_default_dtype()
+    setup = [*(capture() for capture in INHERITED), partial(adopt, cells, *state)]
+    try:
+        return dumps((setup, function, args))
+    except (TypeError, RuntimeError, pickle.PicklingError) as error:
+        raise TypeError(
+            f"the function, its arguments or a variable that it uses can't be sent to the ranks: {error}"
+        ) from error
+
+
+def _collect(workers: list[_Worker]) -> dict[int, Message]:
+    """The answers by rank, in the order of their arrival. After a failure, some may be missing."""
+    answers: dict[int, Message] = {}
     deadline = None
-    while waiting := [pipe for rank, pipe in enumerate(pipes) if rank not in results | failures]:
-        ready = wait(waiting, None if deadline is None else max(0, deadline - time.monotonic()))
-        if not ready:
+    while waiting := {worker.pipe: rank for rank, worker in enumerate(workers) if rank not in answers}:
+        if deadline is not None and time.monotonic() > deadline:
             break
-        for rank, pipe in enumerate(pipes):
-            if pipe in ready:
-                try:
-                    succeeded, value = pickle.loads(pipe.recv_bytes())
-                except (EOFError, ConnectionError):
-                    succeeded, value = False, "the process died"
-                (results if succeeded else failures)[rank] = value
-        if failures and deadline is None:
-            deadline = time.monotonic() + 1  # the first failure to arrive is not always the cause
-    if failures:
-        raise RankError("\n".join(f"rank {rank}: {text}" for rank, text in failures.items()))
-    return [results[rank] for rank in range(len(pipes))]
+        ready = wait(list(waiting), None if deadline is None else deadline - time.monotonic())
+        for rank in (rank for pipe, rank in waiting.items() if pipe in ready):
+            message = _receive(workers[rank])
+            if message.kind in ("stdout", "stderr"):
+                print(message.content, end="", file=getattr(sys, message.kind), flush=True)
+                continue
+            answers[rank] = message
+            if message.kind != "result" and deadline is None:
+                deadline = time.monotonic() + _GRACE_SECONDS
+    return answers
 
 
-def _serve(rank: int, pipe: Connection, device: str | None, threads: int, timeout: float) -> None:
-    torch.set_num_threads(threads)
-    if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
-    while True:
-        try:
-            world_size, address, job = pipe.recv()
-        except (EOFError, KeyboardInterrupt):
-            return
-        try:
-            leave()  # only now, when every rank has finished the last job
-            os.environ.update(
-                RANK=str(rank),
-                LOCAL_RANK=str(rank),
-                WORLD_SIZE=str(world_size),
-                LOCAL_WORLD_SIZE=str(world_size),
-            )
-            init(init_method=address, device=device, timeout=timeout)
-            function, args = pickle.loads(job)
-            answer = pickle.dumps((True, function(*args)))
-        except BaseException:
-            answer = pickle.dumps((False, traceback.format_exc()))
-        pipe.send_bytes(answer)
+def _receive(worker: _Worker) -> Message:
+    try:
+        message: Message = worker.pipe.recv()
+    except (EOFError, OSError):
+        with suppress(subprocess.TimeoutExpired):
+            worker.process.wait(_GRACE_SECONDS)
+        status = worker.process.returncode or 0
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        return Message(
+            "fatal", f"the process died ({cause}){'; out of memory?' * (status == -signal.SIGKILL)}"
+        )
+    return message
+
+
+def _stop(workers: list[_Worker], owner: int) -> None:
+    """End the workers and whatever they started. A fork of their owner, as it exits, leaves them be."""
+    if os.getpid() != owner:
+        return
+    for process, _ in workers:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    while workers:
+        process, pipe = workers.pop()
+        process.wait()
+        pipe.close()
