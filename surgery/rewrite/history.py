@@ -47,6 +47,7 @@ class History:
 def commit(plan: Plan, applied: Any) -> Step:
     """Make the plan's edits and log them: all, or none if one fails."""
     step = Step(plan.model, applied, plan.mesh, plan.report, [], next(_clock))
+    plan.report.before = _classes(plan.model)
     history = _detach(plan.model)  # an edit may swap the model's whole __dict__
     try:
         try:
@@ -59,6 +60,7 @@ def commit(plan: Plan, applied: Any) -> Step:
     except BaseException:
         step.revert()
         raise
+    plan.report.after = _classes(plan.model)
     return step
 
 
@@ -87,6 +89,10 @@ def all_steps(root: Any) -> list[tuple[str, Step]]:
             for step in own_steps(module):
                 found.setdefault(step, join(prefix, path))
     return sorted(((path, step) for step, path in found.items()), key=lambda item: item[1].time)
+
+
+def _classes(model: nn.Module) -> dict[str, str]:
+    return {path: type(module).__name__ for path, module in model.named_modules(remove_duplicate=False)}
 
 
 def _parts(root: Any) -> Iterator[tuple[str, nn.Module]]:

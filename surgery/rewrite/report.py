@@ -23,19 +23,31 @@ class PassReport:
     gathers: Counter[tuple[str, str]] = field(default_factory=Counter)
     #: How the latest call was spread, for a pass that decides call by call.
     last_call: str | None = None
+    #: Path -> class name, for every module as the pass found it, and as it left it.
+    before: dict[str, str] = field(default_factory=dict, repr=False)
+    after: dict[str, str] = field(default_factory=dict, repr=False)
 
     def details(self) -> list[str]:
         return [
             *_grouped(self.matched),
             *(f"skipped, {line}" for line in _grouped(self.skipped)),
+            *self.remarks(),
+        ]
+
+    def remarks(self) -> list[str]:
+        """The details that the module tree does not show."""
+        return [
             *(f"note: {note}" for note in self.notes),
             *([f"last call: {self.last_call}"] if self.last_call else []),
             *(f"gathered {count}x for {op} in {path}" for (path, op), count in self.gathers.most_common()),
         ]
 
+    @property
+    def title(self) -> str:
+        return f"{self.target}{': ' * bool(self.target)}{self.name} on {self.mesh}"
+
     def __str__(self) -> str:
-        title = f"{self.target}: {self.name}" if self.target else self.name
-        return "\n  ".join([f"{title} on {self.mesh}", *self.details()])
+        return "\n  ".join([self.title, *self.details()])
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,6 +64,17 @@ class Report:
         if not self.passes:
             return "no passes applied"
         return "\n".join([*map(str, self.passes), f"fallback gathers: {self.gathers.total()}"])
+
+    def tree(self) -> str:
+        """The module tree, with each module's class before and after, and what was done or why not."""
+        from surgery.analysis.tree import as_text  # rendering stands above the engine
+
+        return as_text(self)
+
+    def _repr_html_(self) -> str:
+        from surgery.analysis.tree import as_html
+
+        return as_html(self)
 
 
 def _grouped(descriptions: dict[str, str]) -> Iterator[str]:
