@@ -1,52 +1,11 @@
-"""``@pytest.mark.ranks(2, 3)`` runs a test's body on every rank of a real job, once for each world size."""
-
-import inspect
-from functools import partial
-
 import pytest
 import torch
 
-from surgery.comm.launch import RankPool
+pytest_plugins = ["surgery.testing"]
 
 
 def pytest_addoption(parser):
     parser.addoption("--trials", type=int, default=1, help="run the property tests this many times as long")
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "ranks(*sizes): run the test on every rank of a job of each size")
-
-
-def pytest_generate_tests(metafunc):
-    if marker := metafunc.definition.get_closest_marker("ranks"):
-        metafunc.parametrize("world_size", marker.args, ids=lambda size: f"{size}ranks")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_pyfunc_call(pyfuncitem):
-    if pyfuncitem.get_closest_marker("ranks") is None:
-        return None
-    test, values = pyfuncitem.obj, pyfuncitem.funcargs
-    arguments = {name: values[name] for name in inspect.signature(test).parameters}
-    values["pool"].run(torch_seeded, partial(test, **arguments), world_size=values["world_size"])
-    return True
-
-
-def torch_seeded(test):
-    torch.manual_seed(0)
-    test()
-
-
-@pytest.fixture(autouse=True)
-def world_size():
-    return 1
-
-
-@pytest.fixture(scope="session", autouse=True)
-def pool():
-    """The processes start on first use."""
-    with RankPool(4, device="cpu", timeout=60) as ranks:
-        yield ranks
 
 
 @pytest.fixture

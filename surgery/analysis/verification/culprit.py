@@ -1,0 +1,182 @@
+"""Finding the first module that is given the right values and gives wrong ones.
+
+Calls are paired by their inputs, not by their order: a rank may make only some of the original's calls,
+or make them several times. So a module that merely passes an error on is never blamed.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from surgery._torch import backward_id, without_dispatch_modes
+from surgery._tree import find
+from surgery.analysis.verification.outcome import plain
+from surgery.comm.collectives import tracks_grad
+from surgery.tiling.phantom import Phantom
+
+# A prime, so that no dim of a tensor lines up with it.
+_SKETCH_SIZE = 8191
+_LARGEST = 1e30
+# An error that grows less than this in a module was there before it.
+_JUMP = 4
+
+
+class _Sketch(NamedTuple):
+    """A tensor folded to a bounded size with random signs, so that every call's values can be kept."""
+
+    shape: torch.Size
+    values: Tensor
+
+    @staticmethod
+    def of(tensor: Tensor) -> "_Sketch":
+        full = plain(tensor).to_dense()
+        flat = (torch.view_as_real(full.resolve_conj()) if full.is_complex() else full).flatten().cpu()
+        flat = flat.to(torch.promote_types(flat.dtype, torch.float32)).nan_to_num(_LARGEST)
+        flat = flat.clamp(-_LARGEST, _LARGEST)
+        if len(flat) > _SKETCH_SIZE:
+            rows = nn.functional.pad(flat, (0, -len(flat) % _SKETCH_SIZE)).view(-1, _SKETCH_SIZE)
+            coins = torch.randint(2, (len(rows), 1), generator=torch.Generator().manual_seed(0), device="cpu")
+            flat = rows.mul_(2 * coins - 1).sum(0)
+        return _Sketch(tensor.shape, flat)
+
+    def error(self, expected: "_Sketch") -> float:
+        if self.shape != expected.shape or self.values.shape != expected.values.shape:
+            return math.inf
+        if not len(self.values):
+            return 0
+        return (self.values - expected.values).abs().max().item() / (expected.values.abs().max().item() or 1)
+
+
+@dataclass
+class _Step:
+    """What one call of a module was given and what it gave, going forward or backward."""
+
+    path: str
+    given: dict[Any, _Sketch]
+    gave: dict[Any, _Sketch] = field(default_factory=dict)
+    #: When it finished, if it has.
+    time: int | None = None
+    #: Entries that the original's step may have and this one can't, for a reason that lies elsewhere.
+    excused: set[Any] = field(default_factory=set)
+
+
+class _Alias(torch.autograd.Function):
+    """Has the gradient that comes through one module alone. A view would lose its hooks when written to."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+class Trace:
+    """Records each call of the modules in ``model``; with ``backward``, their gradients instead."""
+
+    def __init__(self, model: nn.Module, backward: bool) -> None:
+        self.steps: list[_Step] = []
+        self._backward, self._clock = backward, count()
+        for path, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                running: list[_Step | None] = []
+                module.register_forward_pre_hook(partial(self._enter, path, running), with_kwargs=True)
+                module.register_forward_hook(partial(self._leave, running))
+
+    def _enter(self, path: str, running: list[_Step | None], _: nn.Module, args: Any, kwargs: Any) -> Any:
+        tensors = {key: x for key, x in (*enumerate(args), *kwargs.items()) if isinstance(x, Tensor)}
+        if backward_id() != -1 or not _have_values(tensors.values()):
+            running.append(None)
+            return None
+        running.append(step := _Step(path, _sketches(tensors.items())))
+        if not self._backward:
+            return None
+        aliases = {id(x): _Alias.apply(x) for x in tensors.values() if tracks_grad(x)}
+        for key, x in tensors.items():
+            if id(x) in aliases:
+                aliases[id(x)].register_hook(partial(self._gradient_left, step, key))
+            else:
+                step.excused.add(key)
+        return tuple(aliases.get(id(x), x) for x in args), {
+            k: aliases.get(id(x), x) for k, x in kwargs.items()
+        }
+
+    def _leave(self, running: list[_Step | None], _: nn.Module, args: Any, output: Any) -> None:
+        tensors = list(find(Tensor, output))
+        if (step := running.pop()) is None or not _have_values(tensors):
+            return
+        self.steps.append(step)
+        if not self._backward:
+            step.gave, step.time = _sketches(enumerate(tensors)), next(self._clock)
+            return
+        for index, x in enumerate(tensors):
+            if tracks_grad(x):
+                x.register_hook(partial(self._gradient_arrived, step, ("gradient", index)))
+            else:  # no gradient will arrive, and if this module cut it off, none will leave
+                step.excused.add(("gradient", index))
+                step.time = next(self._clock)
+
+    def _gradient_arrived(self, step: _Step, key: Any, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            step.given |= _sketches([(key, gradient)])
+            step.time = next(self._clock)
+
+    def _gradient_left(self, step: _Step, key: Any, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            step.gave |= _sketches([(key, gradient)])
+            step.time = next(self._clock)
+
+
+def suspects(actual: Trace, expected: Trace, tolerance: float, final: float) -> Iterator[tuple[int, str]]:
+    """The time in the original, and the path, of each call that adds an error.
+
+    One within the tolerance counts too, if it could have grown into the ``final`` error of the model.
+    """
+    notable = min(tolerance, max(tolerance / 10, final / 30))
+    originals = defaultdict(list)
+    for step in expected.steps:
+        if step.time is not None:
+            originals[step.path].append(step)
+    for step in actual.steps:
+        times = []
+        for original in originals[step.path] if step.time is not None else ():
+            if (before := _error(step.given, original.given, step.excused)) > tolerance:
+                continue
+            if _error(step.gave, original.gave, step.excused) <= max(notable, _JUMP * before):
+                break
+            times.append(original.time or 0)
+        else:
+            if times:
+                yield times[0], step.path
+
+
+def strays(actual: Trace, expected: Trace, tolerance: float) -> bool:
+    """Whether some call is given tensors of the right shapes with values that the original never gives it."""
+    originals = defaultdict(list)
+    for step in expected.steps:
+        originals[step.path].append(step.given)
+    errors = (min((_error(s.given, g) for g in originals[s.path]), default=0) for s in actual.steps)
+    return any(tolerance < error < math.inf for error in errors)
+
+
+def _error(actual: dict[Any, _Sketch], expected: dict[Any, _Sketch], excused: Container[Any] = ()) -> float:
+    measured = (actual[key].error(sketch) for key, sketch in expected.items() if key in actual)
+    complete = all(key in actual or key in excused for key in expected)
+    return max(measured, default=0) if complete else math.inf
+
+
+def _have_values(tensors: Iterable[Tensor]) -> bool:
+    return not any(isinstance(x, Phantom) or x.is_meta or x.is_nested for x in tensors)
+
+
+def _sketches(tensors: Iterable[tuple[Any, Tensor]]) -> dict[Any, _Sketch]:
+    with without_dispatch_modes(), torch.no_grad():  # a rehearsal of tiles must not take this for work
+        return {key: _Sketch.of(x) for key, x in tensors}
