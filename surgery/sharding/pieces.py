@@ -1,6 +1,7 @@
 """Steps that several rules share."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -12,6 +13,9 @@ from surgery.sharding.tensor import ShardedTensor, piece, shared
 
 # A mosaic has a Python object for each position along each dim.
 _LONGEST_DEFERRED = 8192
+
+#: If set, it is shown the input's layout, and what each rank reads of it, for every sliding window.
+halo_observer = ContextVar[Callable[[Layout, list[Interval]], None] | None]("halo_observer", default=None)
 
 
 def largest(tensors: Iterable[Any]) -> ShardedTensor | None:
@@ -93,4 +97,7 @@ def shared_out(
 ) -> tuple[Layout, list[Interval]]:
     """An even layout for ``size`` outputs, and the inputs that each rank needs for its own."""
     layout = Layout.even(cut.group, cut.dim, size)
-    return layout, [needs(start, stop) if start < stop else (0, 0) for start, stop in layout.intervals]
+    wanted = [needs(start, stop) if start < stop else (0, 0) for start, stop in layout.intervals]
+    if observe := halo_observer.get():
+        observe(cut, wanted)
+    return layout, wanted

@@ -109,6 +109,11 @@ class Job:
             self._start.restore()
             raise
 
+    def assemble_from(self, method: Callable[..., Any], script: Script, results: Results) -> Any:
+        """What ``method`` would make of these tiles. Nothing is computed, and the state stays as it is."""
+        with self._restoring():
+            return assemble(self._start, script, results, self._runner(method, self.args, self.kwargs))
+
     def _snapshot(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Snapshot:
         return Snapshot((self.model, args, kwargs, generators_of((args, kwargs))))
 

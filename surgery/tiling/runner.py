@@ -19,9 +19,10 @@ from surgery.tiling.job import Job
 from surgery.tiling.overlap import Overlap
 from surgery.tiling.phantom import NotParallel
 from surgery.tiling.placement import Placement
+from surgery.tiling.playback import Results
 from surgery.tiling.progress import Progress
 from surgery.tiling.rehearsal import Handler, Script
-from surgery.tiling.schedule import Ranks
+from surgery.tiling.schedule import Ranks, Schedule
 
 # Inside a tiled method: the runner, and what it wants done with per-tile calls, if anything.
 _active: ContextVar["tuple[TileRunner, Handler | None] | None"] = ContextVar("tile_runner", default=None)
@@ -61,6 +62,24 @@ class TileRunner:
             return method(*args, **kwargs)
         return self._handling(None, handler, method, args, kwargs)
 
+    def survey(
+        self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Script, Schedule, Callable[[Results], Any]]:
+        """The tiles of a call, their ranks, and a function that assembles them. No tile is computed."""
+        job = Job(self.model, self._handling, args, kwargs, self.ranks.everyone(self._sharded), self._scripts)
+        script = job.script(method)
+        if self.supplied is not None and self.supplied.may_cut((args, kwargs)):
+            method, script = self._with_supplied_tiles(job, method, script)
+        return (
+            script,
+            self.ranks.schedule(script.costs, self._sharded),
+            partial(job.assemble_from, method, script),
+        )
+
+    @property
+    def _sharded(self) -> bool:
+        return any(isinstance(module, PatchConv) for module in self.model.modules())
+
     def _handling(
         self, handler: Handler | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
@@ -71,7 +90,7 @@ class TileRunner:
             _active.reset(token)
 
     def _run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        sharded = any(isinstance(module, PatchConv) for module in self.model.modules())
+        sharded = self._sharded
         everyone = self.ranks.everyone(sharded)
         may_cut = self.supplied is not None and self.supplied.may_cut((args, kwargs))
         serial = everyone.size == 1 and not may_cut

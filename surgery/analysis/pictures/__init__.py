@@ -1,0 +1,1 @@
+"""One matplotlib picture to a file. matplotlib is imported when one is drawn."""

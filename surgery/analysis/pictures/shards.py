@@ -1,0 +1,116 @@
+"""How activations are cut, and what each rank reads of its neighbours'."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import nn
+
+from surgery._tree import find
+from surgery.analysis.call import ModelCall
+from surgery.analysis.pictures.canvas import color, literal, new_figure, require_matplotlib
+from surgery.analysis.trial import Trial, as_module
+from surgery.analysis.verification.outcome import Mode, perform
+from surgery.api import Passes
+from surgery.comm.collectives import Interval, overlap
+from surgery.comm.mesh import MeshLike
+from surgery.sharding.layout import Layout
+from surgery.sharding.pieces import halo_observer
+from surgery.sharding.tensor import ShardedTensor
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_MOST_ROWS, _MOST_BARS, _MOST_LABELLED = 8, 32, 16
+
+
+class _Cut(NamedTuple):
+    """For each of some ranks, the positions that it holds and those that it reads."""
+
+    ranks: tuple[int, ...]
+    held: tuple[Interval, ...]
+    read: tuple[Interval, ...]
+
+
+def shards(
+    model: Any,
+    passes: Passes | Mapping[str, Passes],
+    inputs: Any,
+    *,
+    world_size: int | None = None,
+    mesh: MeshLike | None = None,
+    method: str = "forward",
+    kwargs: Mapping[str, Any] | None = None,
+) -> "Figure":
+    """Each rank's shard and halo, as seen in a call on real ranks. The arguments are as for ``verify``.
+
+    A row is one way of cutting, named after the first module that uses it. The most used are drawn.
+    """
+    require_matplotlib()
+    trial = Trial(model, passes, ModelCall.of(inputs, kwargs, method), mesh)
+    if not (cuts := next(filter(None, trial.on_ranks(_observe, world_size)), None)):
+        raise ValueError("these passes cut no activation on this input and these ranks")
+    most = min(_MOST_ROWS, max(3, _MOST_BARS // max(len(cut.ranks) for cut in cuts)))
+    common = sorted(cuts, key=lambda cut: (cut.held == cut.read, -len(cuts[cut])))[:most]
+    rows = [cut for cut in cuts if cut in common]
+
+    some = f" ({len(rows)} of {len(cuts)} cuts)" * (len(rows) < len(cuts))
+    halos = any(cut.held != cut.read for cut in rows)
+    title = f"Shards{' and halos (hatched)' * halos} in {type(model).__name__}.{method}{some}"
+    figure = new_figure(
+        8, 0.6 + sum(0.35 + 0.16 * min(len(cut.ranks), _MOST_LABELLED) for cut in rows), title
+    )
+    for cut, axes in zip(rows, figure.subplots(len(rows), squeeze=False)[:, 0]):
+        for line, (rank, (start, stop), (first, last)) in enumerate(zip(*cut)):
+            axes.barh(line, last - first, 0.9, first, color="white", edgecolor=color(rank), hatch="//////")
+            axes.barh(line, stop - start, 0.9, start, color=color(rank))
+            if start < stop and len(cut.ranks) <= _MOST_LABELLED:
+                shared = overlap((start, stop), (first, last))
+                halo = last - first - (shared[1] - shared[0])
+                label = f"rank {rank}: {stop - start}" + f" + {halo}" * (halo > 0)
+                axes.text((start + stop) / 2, line, label, ha="center", va="center", fontsize=8)
+        paths = cuts[cut]
+        name = (paths[0] or "the model") + f"\nand {len(paths) - 1} more" * (len(paths) > 1)
+        axes.set_ylabel(literal(name), rotation=0, ha="right", va="center", fontsize=8)
+        bounds = sorted({bound for interval in cut.held for bound in interval})
+        axes.set(xlim=(0, bounds[-1]), xticks=[*bounds[: -1 : 1 + len(bounds) // 12], bounds[-1]], yticks=[])
+        axes.invert_yaxis()
+        axes.tick_params(labelsize=8)
+        axes.spines[["left", "top", "right"]].set_visible(False)
+    axes.set_xlabel("position along the cut dim", fontsize=9)
+    return figure
+
+
+def _observe(trial: Trial) -> dict[_Cut, list[str]]:
+    """The paths of the modules that use each cut."""
+    cuts: dict[_Cut, list[str]] = {}
+    running, windowed = [""], set[str]()
+
+    def record(layout: Layout, wanted: list[Interval] | tuple[Interval, ...]) -> None:
+        if layout.group.size > 1:
+            read = tuple(overlap(interval, (0, layout.period)) for interval in wanted)
+            paths = cuts.setdefault(_Cut(layout.group.ranks, layout.intervals, read), [])
+            paths += [running[-1]] * (running[-1] not in paths)
+
+    def slide(layout: Layout, wanted: list[Interval]) -> None:
+        windowed.add(running[-1])
+        record(layout, wanted)
+
+    def enter(path: str, *_: Any) -> None:
+        running.append(path)
+
+    def leave(module: nn.Module, args: Any, output: Any) -> None:
+        for x in () if running[-1] in windowed else find(ShardedTensor, output):
+            record(x.cut, x.cut.intervals)
+        running.pop()
+
+    model = trial.rewritten()
+    for path, module in as_module(model).named_modules():
+        module.register_forward_pre_hook(partial(enter, path))
+        module.register_forward_hook(leave, always_call=True)
+    token = halo_observer.set(slide)
+    try:
+        perform(trial, model, Mode(gradients=False, autocast=None))
+    finally:
+        halo_observer.reset(token)
+    return cuts
