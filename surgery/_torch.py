@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch._ops import OpOverload
 from torch._prims_common import suggest_memory_format
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
 __all__ = ["OpOverload", "TorchDispatchMode", "suggest_memory_format"]
 
@@ -19,6 +19,7 @@ T = TypeVar("T", bound=Tensor)
 
 without_torch_function: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 without_dispatch_modes: Callable[[], Any] = _disable_current_modes
+innermost_dispatch_mode: Callable[[], Any] = _get_current_dispatch_mode
 
 #: Identifies the backward pass that this thread is running, or gives -1.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
@@ -66,6 +67,11 @@ def storage_id(tensor: Tensor) -> int:
         return int(Tensor.untyped_storage(tensor)._cdata)
 
 
+def forbid_writes(tensor: Tensor) -> None:
+    """Make a kernel raise if it would write to the storage of ``tensor``."""
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+
+
 def write_count(tensor: Tensor) -> int | None:
     """How often a tensor has been modified in place. Inference tensors keep no count."""
     return None if tensor.is_inference() else tensor._version
@@ -106,6 +112,12 @@ def written_tensors(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any
     return [tensor for value in values for tensor in ([value] if isinstance(value, Tensor) else value)]
 
 
+@cache
+def returns_an_argument(op: OpOverload) -> bool:
+    """Whether its results are its arguments or views of them, as an in-place operator's are."""
+    return any(result.alias_info for result in op._schema.returns)
+
+
 def opened(function: Any) -> Callable[..., Any]:
     """One of torch's Python functions without its check for overrides, so that its own steps are seen."""
     scope = {**function.__globals__, "has_torch_function": lambda _: False}
@@ -121,6 +133,11 @@ def has_hooks(module: nn.Module) -> bool:
 def children(module: nn.Module) -> dict[str, nn.Module | None]:
     """The live table of children. Unlike ``named_children`` it lists every alias."""
     return module._modules
+
+
+def group_ranks_table() -> dict[Any, dict[int, int]]:
+    """The live table in which ``torch.distributed`` looks up a global rank's index in a process group."""
+    return torch.distributed.distributed_c10d._world.pg_group_ranks
 
 
 def group_timeout(process_group: Any, device: torch.device) -> timedelta | None:

@@ -13,6 +13,7 @@ from surgery._tree import find
 from surgery.comm.collectives import all_gather, broadcast, fetch
 from surgery.comm.device import default_generators
 from surgery.comm.group import Group
+from surgery.comm.simulation import simulation
 
 
 @contextmanager
@@ -66,7 +67,8 @@ def noise_digest(generators: Sequence[torch.Generator]) -> int:
 
 def gather_numbers(numbers: Sequence[int], group: Group) -> list[list[int]]:
     """Each rank's ``numbers``, of which all have equally many."""
-    return all_gather(torch.tensor(numbers, dtype=torch.int64, device="cpu"), group).tolist()
+    gathered = all_gather(torch.tensor(numbers, dtype=torch.int64, device="cpu"), group)
+    return [list(numbers)] * group.size if simulation() else gathered.tolist()  # simulated ranks agree
 
 
 def gather_text(text: str, group: Group) -> list[str]:
@@ -75,7 +77,8 @@ def gather_text(text: str, group: Group) -> list[str]:
     bounds = [0, *accumulate(length for (length,) in gather_numbers([len(data)], group))]
     local = torch.tensor(list(data), dtype=torch.uint8, device="cpu")
     have = list(pairwise(bounds))
-    joined = bytes(fetch(local, 0, have, [(0, bounds[-1])] * group.size, group).tolist())
+    gathered = fetch(local, 0, have, [(0, bounds[-1])] * group.size, group)
+    joined = data * group.size if simulation() else bytes(gathered.tolist())
     return [joined[start:stop].decode() for start, stop in have]
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surgery.comm.simulation import simulation
+
 _BACKENDS = {"cuda": "nccl", "npu": "hccl"}
 _UNFOLDED_UP_TO = 20480
 
@@ -75,8 +77,9 @@ def block_bytes(device: torch.device) -> int:
     """The default size of a convolution's blocks.
 
     On the host it is small enough that the allocator reuses its pages. An accelerator needs large kernels.
+    A simulated device is an accelerator.
     """
-    return 16 << 20 if device.type == "cpu" else 1 << 30
+    return 16 << 20 if device.type == "cpu" and not simulation() else 1 << 30
 
 
 def without_unfolding(convolve: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -95,6 +98,7 @@ def without_unfolding(convolve: Callable[..., Tensor]) -> Callable[..., Tensor]:
             and torch.backends.mkldnn.enabled
             and not torch.is_autocast_enabled("cpu")
             and not torch.is_grad_enabled()
+            and not simulation()
         ):
             return convolve(x.to_mkldnn(), weight, *args).to_dense()
         return convolve(x, weight, *args)

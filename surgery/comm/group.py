@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from surgery._torch import group_timeout
 from surgery.comm.device import current_device
+from surgery.comm.simulation import simulation
 from surgery.comm.world import join_if_launched, position
 
 Ranks = tuple[int, ...]
@@ -64,6 +65,8 @@ class Group:
         mine = next(part for part in parts if me in part)
         if len(mine) == 1:
             return Group.alone()
+        if simulated := simulation():
+            return Group(mine, mine.index(me), simulated.process_group(mine))
         made = _made.setdefault(dist.group.WORLD, {})
         if parts not in made:
             timeout = group_timeout(dist.group.WORLD, _wire_device(None, torch.device("cpu")))
@@ -76,7 +79,7 @@ class Group:
 
     def wire_device(self, device: torch.device) -> torch.device:
         """Where a tensor on ``device`` has to be for this group to send it."""
-        return _wire_device(self.handle, device)
+        return device if simulation() else _wire_device(self.handle, device)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
         return self

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from surgery.comm.device import backend_for, select_device
+from surgery.comm.simulation import simulation
 
 
 def init(
@@ -57,7 +58,7 @@ def init(
 
 def join_if_launched() -> None:
     """Join the job that a launcher started, unless the user already has."""
-    if not is_joined() and _setting(None, "WORLD_SIZE", 1) > 1:
+    if not simulation() and not is_joined() and _setting(None, "WORLD_SIZE", 1) > 1:
         init()
 
 
@@ -72,6 +73,8 @@ def is_joined() -> bool:
 
 def position() -> tuple[int, int]:
     """This process's rank, and the number of ranks."""
+    if simulated := simulation():
+        return simulated.rank, simulated.world_size
     return (dist.get_rank(), dist.get_world_size()) if is_joined() else (0, 1)
 
 

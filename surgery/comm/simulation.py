@@ -1,0 +1,108 @@
+"""Playing one rank of a job whose other ranks don't exist."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from surgery._torch import group_ranks_table
+
+_current: ContextVar["Simulation | None"] = ContextVar("simulation", default=None)
+
+#: The simulation that this thread is in, if any.
+simulation = _current.get
+
+
+class Simulation:
+    """Rank ``rank`` of ``world_size``. Its process groups send nothing, and count what they would.
+
+    Args:
+        counts: Gets ``bytes_sent``, ``bytes_received``, ``messages_sent`` and ``messages_received``.
+        forget: Called with each tensor that another rank would have written to.
+    """
+
+    def __init__(
+        self, rank: int, world_size: int, counts: Counter[str], forget: Callable[[Tensor], None]
+    ) -> None:
+        self.rank, self.world_size, self.counts, self.forget = rank, world_size, counts, forget
+        self._groups: dict[tuple[int, ...], _ProcessGroup] = {}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Inside, this is the job, whatever job the process has joined."""
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+            while self._groups:
+                del group_ranks_table()[self._groups.popitem()[1]]
+
+    def process_group(self, ranks: tuple[int, ...]) -> Any:
+        if ranks not in self._groups:
+            group = self._groups[ranks] = _ProcessGroup(self, ranks.index(self.rank), len(ranks))
+            group_ranks_table()[group] = {rank: index for index, rank in enumerate(ranks)}
+        return self._groups[ranks]
+
+
+class _Done:
+    def wait(self, *_: Any) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+
+class _ProcessGroup:
+    """The methods of a process group that ``torch.distributed`` calls for this package."""
+
+    def __init__(self, world: Simulation, rank: int, size: int) -> None:
+        self._world, self._rank, self._size = world, rank, size
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
+
+    def all_to_all_single(
+        self, inbox: Tensor, outbox: Tensor, incoming: list[int], outgoing: list[int], _: Any
+    ) -> _Done:
+        self._world.forget(inbox)
+        return self._count(self._remote_bytes(outbox, outgoing), self._remote_bytes(inbox, incoming))
+
+    alltoall_base = all_to_all_single  # its name in earlier releases of torch
+
+    def allreduce(self, tensors: list[Tensor], _: Any) -> _Done:
+        """As a ring does it: twice round, with one share of the tensor in each message."""
+        self._world.forget(tensors[0])
+        shares = [-(-tensors[0].nbytes // self._size)] * (2 * (self._size - 1))
+        return self._count(shares, shares)
+
+    def broadcast(self, tensors: list[Tensor], options: Any) -> _Done:
+        """As one message, since the backends relay it."""
+        return self.send(tensors) if options.rootRank == self._rank else self.recv(tensors)
+
+    def send(self, tensors: list[Tensor], *_: Any) -> _Done:
+        return self._count([tensors[0].nbytes], [])
+
+    def recv(self, tensors: list[Tensor], *_: Any) -> _Done:
+        self._world.forget(tensors[0])
+        return self._count([], [tensors[0].nbytes])
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a simulated process group has no {name}")
+
+    def _remote_bytes(self, tensor: Tensor, rows: list[int]) -> list[int]:
+        rows = rows or [len(tensor) // self._size] * self._size
+        row_bytes = tensor.nbytes // max(len(tensor), 1)
+        return [count * row_bytes for rank, count in enumerate(rows) if count and rank != self._rank]
+
+    def _count(self, sent: Sequence[int], received: Sequence[int]) -> _Done:
+        for direction, sizes in ("sent", sent), ("received", received):
+            self._world.counts[f"bytes_{direction}"] += sum(sizes)
+            self._world.counts[f"messages_{direction}"] += sum(map(bool, sizes))
+        return _Done()
