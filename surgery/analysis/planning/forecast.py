@@ -1,0 +1,158 @@
+"""The result of ``plan``, and what follows from it."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from surgery.analysis.planning import curves, rendering
+from surgery.analysis.planning.costs import Candidate, Estimate, RankCost
+from surgery.analysis.planning.hardware import Hardware
+from surgery.analysis.planning.units import quantity, seconds
+
+# The model is too rough to tell times apart that are within this factor. Then fewer devices win.
+_TIE = 1.05
+
+
+@dataclass(frozen=True, repr=False)
+class Forecast:
+    """Prints as tables in a terminal and in a notebook.
+
+    Attributes:
+        alone: The same passes on one device.
+        candidates: The meshes that were asked for. With hardware, those that fit come first, by time.
+        refused: Why other meshes could not be simulated, by name.
+    """
+
+    title: str
+    hardware: Hardware | None
+    alone: Candidate
+    candidates: tuple[Candidate, ...]
+    refused: dict[str, str]
+
+    @staticmethod
+    def of(
+        title: str,
+        hardware: Hardware | None,
+        alone: Candidate,
+        candidates: list[Candidate],
+        refused: dict[str, str],
+    ) -> "Forecast":
+        ranked = candidates if hardware is None else sorted(candidates, key=_preference)
+        return Forecast(title, hardware, alone, tuple(ranked), refused)
+
+    @property
+    def best(self) -> Candidate | None:
+        """The one to use, which may be ``alone``. None without hardware, or if nothing fits."""
+        fitting = [c for c in (self.alone, *self.candidates) if c.estimate and c.estimate.fits]
+        least = min((_estimate(c).seconds for c in fitting), default=0.0)
+        tied = (c for c in fitting if _estimate(c).seconds <= _TIE * least)
+        return min(tied, key=lambda candidate: candidate.world_size, default=None)
+
+    @property
+    def featured(self) -> Candidate:
+        """The candidate that is shown rank by rank: the best, unless that is not to split."""
+        return self.candidates[0] if (best := self.best) is None or best is self.alone else best
+
+    @property
+    def ranks(self) -> tuple[RankCost, ...]:
+        return self.featured.ranks
+
+    @property
+    def by_world_size(self) -> list[Candidate]:
+        """The leading candidate of each size, from one device up."""
+        leaders = {candidate.world_size: candidate for candidate in reversed((self.alone, *self.candidates))}
+        return [leaders[size] for size in sorted(leaders)]
+
+    def speed_up(self, candidate: Candidate) -> float:
+        """Modelled, against one device."""
+        time = _estimate(candidate).seconds
+        return _estimate(self.alone).seconds / time if time else 1.0
+
+    @property
+    def advice(self) -> str | None:
+        if self.hardware is None:
+            return None
+        if (best := self.best) is None:
+            least = min((self.alone, *self.candidates), key=lambda candidate: candidate.most("peak_bytes"))
+            need, have = quantity(least.most("peak_bytes"), "B"), quantity(self.hardware.memory, "B")
+            return f"Nothing fits in {have}. The least is {need} a rank, on {least}."
+        time = seconds(_estimate(best).seconds)
+        if best is self.alone:
+            return f"Do not split: the job fits on one device and takes {time}. No mesh is clearly faster."
+        alone = "" if _estimate(self.alone).fits else ", which the job does not fit on"
+        return f"Use {best}: {time}, {self.speed_up(best):.3g}x the speed of one device{alone}."
+
+    @property
+    def warnings(self) -> list[str]:
+        return [] if self.hardware is None else list(_warnings(self.by_world_size))
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything, in types that JSON has."""
+        best = self.best
+        return {
+            "title": self.title,
+            "hardware": self.hardware and asdict(self.hardware),
+            "advice": self.advice,
+            "warnings": self.warnings,
+            "best": best and {"world_size": best.world_size, "mesh": best.mesh},
+            "alone": self._entry(self.alone),
+            "candidates": [self._entry(candidate) for candidate in self.candidates],
+            "refused": dict(self.refused),
+        }
+
+    def plot_memory(self, ax: Any = None) -> Any:
+        """Draw the busiest rank's memory against the number of devices. It needs matplotlib."""
+        return curves.memory(self, ax)
+
+    def plot_scaling(self, ax: Any = None) -> Any:
+        """Draw the modelled time against the number of devices; without hardware, the arithmetic."""
+        return curves.scaling(self, ax)
+
+    def __repr__(self) -> str:
+        return rendering.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return rendering.as_html(self)
+
+    def _entry(self, candidate: Candidate) -> dict[str, Any]:
+        modelled = None
+        if estimate := candidate.estimate:
+            modelled = {**asdict(estimate), "seconds": estimate.seconds, "speed_up": self.speed_up(candidate)}
+        return {
+            "world_size": candidate.world_size,
+            "mesh": candidate.mesh,
+            "notes": list(candidate.notes),
+            "counted": [{**vars(rank), "gathers": _gather_entries(rank)} for rank in candidate.ranks],
+            "modelled": modelled,
+        }
+
+
+def _estimate(candidate: Candidate) -> Estimate:
+    if candidate.estimate is None:
+        raise ValueError("times need hardware: call plan with hardware=surgery.Hardware(...)")
+    return candidate.estimate
+
+
+def _preference(candidate: Candidate) -> tuple[float, ...]:
+    """Of those that don't fit, the one that comes nearest is first."""
+    estimate = _estimate(candidate)
+    return 0 if estimate.fits else candidate.most("peak_bytes"), estimate.seconds
+
+
+def _warnings(leaders: Iterable[Candidate]) -> Iterator[str]:
+    fastest = None
+    for candidate in leaders:
+        estimate = _estimate(candidate)
+        if estimate.communication_seconds > estimate.compute_seconds:
+            share = estimate.communication_seconds / estimate.seconds
+            yield f"Communication dominates on {candidate}: {share:.0%} of the modelled time."
+        if fastest is not None and estimate.seconds > _estimate(fastest).seconds:
+            yield f"More devices are slower: {candidate} takes longer than {fastest}."
+        elif estimate.fits:
+            fastest = candidate
+
+
+def _gather_entries(rank: RankCost) -> list[dict[str, Any]]:
+    return [
+        {"module": path, "operation": op, "count": count} for (path, op), count in rank.gathers.most_common()
+    ]

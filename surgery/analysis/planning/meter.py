@@ -1,0 +1,109 @@
+"""Running a model's operations on shapes, and counting their arithmetic and memory."""
+
+from collections import Counter
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from surgery._meta import Geometry, infer
+from surgery._torch import (
+    OpOverload,
+    TorchDispatchMode,
+    decompose,
+    is_composite,
+    returns_an_argument,
+    written_tensors,
+)
+from surgery._tree import map_operands, map_result, operands
+from surgery.analysis.planning.arithmetic import flops
+from surgery.analysis.planning.memory import MOST_REAL_ELEMENTS, NO_VALUES, Ledger
+
+aten = torch.ops.aten
+
+_PLAIN = frozenset({Tensor, nn.Parameter})
+_UNDECLARED_VIEWS = {aten._unsafe_view, aten.unsafe_split, aten.unsafe_split_with_sizes}
+_DIRECT_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__, Tensor.data_ptr}
+_VALUE_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+
+
+class Meter(TorchDispatchMode):
+    """Gives hollow results, from the meta kernels. Only small results of real operands are computed.
+
+    Tensor subclasses go first, so it sees what one rank does with its own pieces.
+    """
+
+    def __init__(self, ledger: Ledger, counts: Counter[str]) -> None:
+        super().__init__()
+        self.ledger, self.counts = ledger, counts
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _PLAIN.issuperset(types):
+            return NotImplemented
+        kwargs = kwargs or {}
+        if is_composite(func):
+            with self:
+                return decompose(func, args, kwargs)
+        if func is aten.lift_fresh.default and args[0].is_cpu:  # from torch.tensor
+            return self.ledger.admit(args[0].clone())
+        if _touches_no_values(func):
+            return func(*args, **kwargs)
+        tensors = list(operands(args, kwargs))
+        device = kwargs.get("device")
+        if device.type == "meta" if device else any(tensor.is_meta for tensor in tensors):
+            return func(*args, **kwargs)
+        if func.namespace == "c10d":
+            raise RuntimeError("it communicates over a process group of its own")
+        result = self._run(func, args, kwargs, tensors)
+        self.counts["flops"] += flops(func, args, kwargs, result)
+        return result
+
+    def _run(self, op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
+        like, written = infer(op, args, kwargs), written_tensors(op, args, kwargs)
+        if all(t.numel() <= MOST_REAL_ELEMENTS for t in operands((like,), {})) and not any(
+            map(self.ledger.is_hollow, tensors)
+        ):
+            for tensor in written:
+                self.ledger.writable(tensor)
+            return map_result(self.ledger.admit, op(*args, **kwargs))
+
+        if like is None:
+            like = _on_meta(op, args, kwargs)
+        for tensor in written:
+            self.ledger.forget(tensor)
+        if not returns_an_argument(op):
+            return map_result(self.ledger.hollow, like)
+        if isinstance(like, Tensor) and like.shape != written[0].shape:
+            raise RuntimeError(f"{op} resizes its output")
+        return written[0] if isinstance(like, Tensor) else tuple(written)
+
+
+class ReadGuard(TorchFunctionMode):
+    """Refuses the ways to a hollow tensor's values that pass by dispatch, and would find zeros."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self.ledger = ledger
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _DIRECT_READS and type(args[0]) in _PLAIN and self.ledger.is_hollow(args[0]):
+            raise RuntimeError(f"{NO_VALUES}, for {func.__name__}")
+        return func(*args, **(kwargs or {}))
+
+
+@cache
+def _touches_no_values(op: OpOverload) -> bool:
+    return op.is_view or op.overloadpacket in _UNDECLARED_VIEWS or torch.Tag.inplace_view in op.tags
+
+
+def _on_meta(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    """The call that ``infer`` gave nothing for, to raise with the cause."""
+    args, kwargs = map_operands(lambda tensor: Geometry.of(tensor).on_meta(), args, kwargs)
+    try:
+        return op(*args, **kwargs)
+    except RuntimeError as error:
+        if _VALUE_TAGS.isdisjoint(op.tags):
+            raise
+        raise RuntimeError(f"{NO_VALUES}, for {op}") from error

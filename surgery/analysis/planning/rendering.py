@@ -1,0 +1,96 @@
+"""A forecast as text and as HTML. Both show the same sections."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+from surgery.analysis import html, text
+from surgery.analysis.planning.costs import Candidate, RankCost
+from surgery.analysis.planning.units import quantity, seconds
+
+if TYPE_CHECKING:
+    from surgery.analysis.planning.forecast import Forecast
+
+# Heading -> the attribute of RankCost, and its unit.
+_FIGURES = {
+    "arithmetic": ("flops", "FLOP"),
+    "weights": ("weight_bytes", "B"),
+    "peak activations": ("peak_activation_bytes", "B"),
+    "sent": ("bytes_sent", "B"),
+    "messages": ("messages_sent", ""),
+}
+
+
+class _Section(NamedTuple):
+    title: str
+    headings: list[str]
+    rows: list[list[str]]
+    #: How many columns, from the left, hold words and not figures.
+    words: int = 1
+
+    @property
+    def align(self) -> str:
+        return ("<" * self.words).ljust(len(self.headings), ">")
+
+
+def as_text(forecast: "Forecast") -> str:
+    verdict = [*filter(None, [forecast.advice]), *(f"warning: {line}" for line in forecast.warnings)]
+    tables = (f"{s.title}\n{text.table(s.headings, s.rows, s.align)}" for s in _sections(forecast))
+    return "\n\n".join(["\n".join([forecast.title, *verdict]), *tables, "\n".join(_footnotes(forecast))])
+
+
+def as_html(forecast: "Forecast") -> str:
+    tone: html.Tone = "good" if forecast.best else "bad"
+    return html.panel(
+        html.tag("b", forecast.title),
+        forecast.advice and html.badge(forecast.advice, tone),
+        *(html.badge(line, "warning") for line in forecast.warnings),
+        *(
+            html.details(s.title, html.table(s.headings, s.rows, s.align), expanded=True)
+            for s in _sections(forecast)
+        ),
+        *map(html.muted, _footnotes(forecast)),
+    )
+
+
+def _sections(forecast: "Forecast") -> Iterator[_Section]:
+    featured = forecast.featured
+    candidates = [*(c for c in forecast.candidates if c is not forecast.alone), forecast.alone]
+    if hardware := forecast.hardware:
+        device = f"{quantity(hardware.memory, 'B')} at {quantity(hardware.speed, 'FLOP/s')}"
+        link = f"{quantity(hardware.bandwidth, 'B/s')} and {seconds(hardware.latency)} a message"
+        headings = ["mesh", "devices", "fits", "compute", "communication", "time", "speed-up"]
+        rows = [_modelled(forecast, candidate) for candidate in candidates]
+        yield _Section(f"Modelled, not measured: devices of {device}, links of {link}", headings, rows)
+
+    rows = [[str(c), *(_figure(c.most(name), unit) for name, unit in _FIGURES.values())] for c in candidates]
+    yield _Section("Counted: the most on any simulated rank", ["mesh", *_FIGURES], rows)
+    if featured.world_size > 1:
+        title = f"Counted: rank by rank on {featured}"
+        if len(featured.ranks) < featured.world_size:
+            title += f" ({len(featured.ranks)} of {featured.world_size} ranks simulated)"
+        yield _Section(title, ["rank", *_FIGURES], [_counted(rank) for rank in featured.ranks])
+    if gathers := featured.gathers:
+        rows = [[path, operation, str(count)] for (path, operation), count in gathers.most_common()]
+        yield _Section(f"Counted: fallback gathers on {featured}", ["module", "operation", "times"], rows, 2)
+    if forecast.refused:
+        yield _Section("Refused", ["mesh", "reason"], [list(item) for item in forecast.refused.items()], 2)
+
+
+def _footnotes(forecast: "Forecast") -> list[str]:
+    return [f"fallback gathers: {forecast.featured.gathers.total()}", *forecast.featured.notes]
+
+
+def _modelled(forecast: "Forecast", candidate: Candidate) -> list[str]:
+    estimate = candidate.estimate
+    assert estimate is not None
+    times = estimate.compute_seconds, estimate.communication_seconds, estimate.seconds
+    fits, speed_up = "yes" if estimate.fits else "no", f"{forecast.speed_up(candidate):.3g}x"
+    return [str(candidate), str(candidate.world_size), fits, *map(seconds, times), speed_up]
+
+
+def _counted(rank: RankCost) -> list[str]:
+    return [str(rank.rank), *(_figure(getattr(rank, name), unit) for name, unit in _FIGURES.values())]
+
+
+def _figure(value: int, unit: str) -> str:
+    return quantity(value, unit) if unit else f"{value:,}"
