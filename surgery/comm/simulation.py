@@ -49,6 +49,11 @@ class Simulation:
 
 
 class _Done:
+    """Like real work, it keeps its buffers alive."""
+
+    def __init__(self, buffers: Sequence[Tensor]) -> None:
+        self._buffers = buffers
+
     def wait(self, *_: Any) -> bool:
         return True
 
@@ -72,7 +77,8 @@ class _ProcessGroup:
         self, inbox: Tensor, outbox: Tensor, incoming: list[int], outgoing: list[int], _: Any
     ) -> _Done:
         self._world.forget(inbox)
-        return self._count(self._remote_bytes(outbox, outgoing), self._remote_bytes(inbox, incoming))
+        self._count(self._remote_bytes(outbox, outgoing), self._remote_bytes(inbox, incoming))
+        return _Done([inbox, outbox])
 
     alltoall_base = all_to_all_single  # its name in earlier releases of torch
 
@@ -80,18 +86,21 @@ class _ProcessGroup:
         """As a ring does it: twice round, with one share of the tensor in each message."""
         self._world.forget(tensors[0])
         shares = [-(-tensors[0].nbytes // self._size)] * (2 * (self._size - 1))
-        return self._count(shares, shares)
+        self._count(shares, shares)
+        return _Done(tensors)
 
     def broadcast(self, tensors: list[Tensor], options: Any) -> _Done:
         """As one message, since the backends relay it."""
         return self.send(tensors) if options.rootRank == self._rank else self.recv(tensors)
 
     def send(self, tensors: list[Tensor], *_: Any) -> _Done:
-        return self._count([tensors[0].nbytes], [])
+        self._count([tensors[0].nbytes], [])
+        return _Done(tensors)
 
     def recv(self, tensors: list[Tensor], *_: Any) -> _Done:
         self._world.forget(tensors[0])
-        return self._count([], [tensors[0].nbytes])
+        self._count([], [tensors[0].nbytes])
+        return _Done(tensors)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"a simulated process group has no {name}")
@@ -101,8 +110,7 @@ class _ProcessGroup:
         row_bytes = tensor.nbytes // max(len(tensor), 1)
         return [count * row_bytes for rank, count in enumerate(rows) if count and rank != self._rank]
 
-    def _count(self, sent: Sequence[int], received: Sequence[int]) -> _Done:
+    def _count(self, sent: Sequence[int], received: Sequence[int]) -> None:
         for direction, sizes in ("sent", sent), ("received", received):
             self._world.counts[f"bytes_{direction}"] += sum(sizes)
             self._world.counts[f"messages_{direction}"] += sum(map(bool, sizes))
-        return _Done()

@@ -44,10 +44,10 @@ class TileRunner:
         self.model, self.name, self.ranks = model, name, ranks
         self.supplied, self.report, self.strict = supplied, report, strict
         self.progress = Progress(name) if progress else None
-        self._scripts: dict[Hashable, Script] = {}
+        self.scripts: dict[Hashable, Script] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_scripts": {}}
+        return {**vars(self), "scripts": {}}
 
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if _active.get() is not None:
@@ -66,7 +66,7 @@ class TileRunner:
         self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Script, Schedule, Callable[[Results], Any]]:
         """The tiles of a call, their ranks, and a function that assembles them. No tile is computed."""
-        job = Job(self.model, self._handling, args, kwargs, self.ranks.everyone(self._sharded), self._scripts)
+        job = Job(self.model, self._handling, args, kwargs, self.ranks.everyone(self._sharded), self.scripts)
         script = job.script(method)
         if self.supplied is not None and self.supplied.may_cut((args, kwargs)):
             method, script = self._with_supplied_tiles(job, method, script)
@@ -99,7 +99,7 @@ class TileRunner:
             return self._run_together(method, args, kwargs, everyone)
 
         with lockstep(self.name, (args, kwargs), everyone):
-            job = Job(self.model, self._handling, args, kwargs, everyone, self._scripts)
+            job = Job(self.model, self._handling, args, kwargs, everyone, self.scripts)
             obstacle, calls, count = None, None, 1
             try:
                 script = job.script(method)

@@ -5,10 +5,11 @@ from typing import Any, Literal
 
 from surgery.analysis.call import ModelCall
 from surgery.analysis.planning import meshes
-from surgery.analysis.planning.costs import Candidate, mesh_name
+from surgery.analysis.planning.costs import Candidate
 from surgery.analysis.planning.forecast import Forecast
 from surgery.analysis.planning.hardware import Hardware
-from surgery.analysis.planning.simulate import SimulationError, Simulator
+from surgery.analysis.planning.search import Search
+from surgery.analysis.planning.simulate import Simulator
 from surgery.api import Passes
 from surgery.registry.compose import resolve
 from surgery.registry.names import name_of
@@ -43,7 +44,7 @@ def plan(
             the passes' axes; without, the passes share out the ranks.
         hardware: With it, times are modelled and the meshes are ranked.
         ranks: Those to simulate; negative ones count from the end. Default: all of up to 4, and
-            otherwise the first two and the last.
+            otherwise the first two and the last, or only the second of a mesh that is not the best.
     """
     if hardware is not None and not isinstance(hardware, Hardware):
         raise TypeError(f"hardware must be a surgery.Hardware(memory=, speed=, bandwidth=), not {hardware!r}")
@@ -54,27 +55,16 @@ def plan(
     flat = [instance for listed in instances.values() for instance in listed]
     axes = dict.fromkeys(axis for instance in flat for axis in instance.axes)
     layouts = meshes.layouts(world_size, mesh, axes, search=hardware is not None)
-    samples = {size: meshes.sample(ranks, size) for size, _ in layouts}
+    samples = {size: meshes.checked_ranks(ranks, size) for size in layouts}
     call = ModelCall.of(inputs, kwargs, method)
     call.target(model)
-    simulator = Simulator(model, instances, call)
 
-    def simulate(size: int, sizes: dict[str, int] | None, sample: list[int]) -> Candidate:
-        costs, notes = zip(*(simulator.run(rank, size, sizes) for rank in sample))
-        return Candidate(size, sizes, costs, notes[0], hardware and hardware.estimate(costs))
-
-    alone = simulate(1, None, [0])
-    candidates, failures = [], {}
-    for size, sizes in layouts:
-        try:
-            candidates.append(alone if (size, sizes) == (1, None) else simulate(size, sizes, samples[size]))
-        except (ValueError, SimulationError) as error:
-            if mesh is not None:
-                raise
-            failures[mesh_name(size, sizes)] = error
-    if not candidates:
-        raise next(iter(failures.values()))
-
-    names = ", ".join(map(name_of, flat))
-    refused = {name: str(error) for name, error in failures.items()}
-    return Forecast.of(f"{type(model).__name__}.{method} with {names}", hardware, alone, candidates, refused)
+    search = Search(Simulator(model, instances, call), hardware)
+    for size, sizes in layouts.items():
+        search.add(size, sizes, samples[size])
+    if not search.candidates:
+        raise next(iter(search.failures.values()))
+    title = f"{type(model).__name__}.{method} with {', '.join(map(name_of, flat))}"
+    candidates = tuple(sorted(search.candidates, key=Candidate.preference))
+    refused = {name: str(error) for name, error in search.failures.items()}
+    return Forecast(title, hardware, search.alone, candidates, refused)

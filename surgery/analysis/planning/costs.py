@@ -11,20 +11,22 @@ class RankCost:
     """What one rank computes, holds and sends in one call."""
 
     rank: int
-    flops: int
     weight_bytes: int
     #: The most that all other tensors take at once, inputs and results included.
     peak_activation_bytes: int
-    bytes_sent: int
-    messages_sent: int
-    bytes_received: int
-    messages_received: int
+    #: How far the kernels' own buffers raise that peak. It alone is modelled.
+    workspace_bytes: int
     #: (Module path, operation) -> how often the rank gathers for lack of a rule.
     gathers: Counter[tuple[str, str]]
+    flops: int = 0
+    bytes_sent: int = 0
+    messages_sent: int = 0
+    bytes_received: int = 0
+    messages_received: int = 0
 
     @property
     def peak_bytes(self) -> int:
-        return self.weight_bytes + self.peak_activation_bytes
+        return self.weight_bytes + self.peak_activation_bytes + self.workspace_bytes
 
 
 @dataclass(frozen=True)
@@ -48,9 +50,9 @@ class Candidate:
     #: For ``apply_passes``. None if the passes share out the ranks.
     mesh: dict[str, int] | None
     #: The ranks that were simulated, which may be a sample.
-    ranks: tuple[RankCost, ...]
+    ranks: tuple[RankCost, ...] = ()
     #: What the passes report of how they spread the call.
-    notes: tuple[str, ...]
+    notes: tuple[str, ...] = ()
     estimate: Estimate | None = None
 
     @property
@@ -64,6 +66,12 @@ class Candidate:
     def most(self, figure: str) -> int:
         """The largest value on any rank of an attribute of ``RankCost``."""
         return max(int(getattr(rank, figure)) for rank in self.ranks)
+
+    def preference(self) -> tuple[float, ...]:
+        """A key that puts those that fit first, by time, and then the others by memory."""
+        if self.estimate is None:
+            return ()
+        return 0 if self.estimate.fits else self.most("peak_bytes"), self.estimate.seconds
 
     def __str__(self) -> str:
         return mesh_name(self.world_size, self.mesh)

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from surgery.analysis.planning import curves, rendering
+from surgery.analysis.planning import rendering
 from surgery.analysis.planning.costs import Candidate, Estimate, RankCost
 from surgery.analysis.planning.hardware import Hardware
 from surgery.analysis.planning.units import quantity, seconds
@@ -28,17 +28,6 @@ class Forecast:
     alone: Candidate
     candidates: tuple[Candidate, ...]
     refused: dict[str, str]
-
-    @staticmethod
-    def of(
-        title: str,
-        hardware: Hardware | None,
-        alone: Candidate,
-        candidates: list[Candidate],
-        refused: dict[str, str],
-    ) -> "Forecast":
-        ranked = candidates if hardware is None else sorted(candidates, key=_preference)
-        return Forecast(title, hardware, alone, tuple(ranked), refused)
 
     @property
     def best(self) -> Candidate | None:
@@ -100,14 +89,6 @@ class Forecast:
             "refused": dict(self.refused),
         }
 
-    def plot_memory(self, ax: Any = None) -> Any:
-        """Draw the busiest rank's memory against the number of devices. It needs matplotlib."""
-        return curves.memory(self, ax)
-
-    def plot_scaling(self, ax: Any = None) -> Any:
-        """Draw the modelled time against the number of devices; without hardware, the arithmetic."""
-        return curves.scaling(self, ax)
-
     def __repr__(self) -> str:
         return rendering.as_text(self)
 
@@ -115,14 +96,18 @@ class Forecast:
         return rendering.as_html(self)
 
     def _entry(self, candidate: Candidate) -> dict[str, Any]:
-        modelled = None
+        modelled: dict[str, Any] = {"peak_bytes": candidate.most("peak_bytes")}
         if estimate := candidate.estimate:
-            modelled = {**asdict(estimate), "seconds": estimate.seconds, "speed_up": self.speed_up(candidate)}
+            modelled |= {
+                **asdict(estimate),
+                "seconds": estimate.seconds,
+                "speed_up": self.speed_up(candidate),
+            }
         return {
             "world_size": candidate.world_size,
             "mesh": candidate.mesh,
             "notes": list(candidate.notes),
-            "counted": [{**vars(rank), "gathers": _gather_entries(rank)} for rank in candidate.ranks],
+            "counted": [_counted(rank) for rank in candidate.ranks],
             "modelled": modelled,
         }
 
@@ -131,12 +116,6 @@ def _estimate(candidate: Candidate) -> Estimate:
     if candidate.estimate is None:
         raise ValueError("times need hardware: call plan with hardware=surgery.Hardware(...)")
     return candidate.estimate
-
-
-def _preference(candidate: Candidate) -> tuple[float, ...]:
-    """Of those that don't fit, the one that comes nearest is first."""
-    estimate = _estimate(candidate)
-    return 0 if estimate.fits else candidate.most("peak_bytes"), estimate.seconds
 
 
 def _warnings(leaders: Iterable[Candidate]) -> Iterator[str]:
@@ -152,7 +131,7 @@ def _warnings(leaders: Iterable[Candidate]) -> Iterator[str]:
             fastest = candidate
 
 
-def _gather_entries(rank: RankCost) -> list[dict[str, Any]]:
-    return [
-        {"module": path, "operation": op, "count": count} for (path, op), count in rank.gathers.most_common()
-    ]
+def _counted(rank: RankCost) -> dict[str, Any]:
+    figures = {name: value for name, value in vars(rank).items() if name != "workspace_bytes"}
+    gathers = [{"module": path, "operation": op, "count": n} for (path, op), n in rank.gathers.most_common()]
+    return figures | {"gathers": gathers}

@@ -17,7 +17,7 @@ class Hardware:
     """One device of a cluster, and its link to the others.
 
     Args:
-        memory: The bytes that tensors may take.
+        memory: The bytes that tensors and the kernels' workspace may take.
         speed: The FLOP/s that it sustains in the model's dtype.
         bandwidth: The bytes a second that it can send, and at the same time receive.
         latency: The seconds that each message adds.

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import takewhile
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -21,10 +21,9 @@ from surgery._meta import Geometry
 from surgery._torch import forbid_writes
 from surgery.analysis.planning.units import quantity
 
-#: Tensors up to this size keep their values, so that code can branch on a mask or on positions.
-MOST_REAL_ELEMENTS = 1 << 16
-
 NO_VALUES = "it needs the values of a tensor whose shape alone is known"
+
+_MOST_REAL_FLOATS, _MOST_REAL_INTEGERS = 1 << 16, 1 << 20
 
 
 @dataclass(eq=False)
@@ -37,11 +36,24 @@ class Allocation:
     watcher: weakref.ref[UntypedStorage]
 
 
+class Peak(NamedTuple):
+    """The most bytes in use at once."""
+
+    tensors: int = 0
+    with_workspace: int = 0
+
+    def shifted(self, nbytes: int) -> "Peak":
+        return Peak(self.tensors + nbytes, self.with_workspace + nbytes)
+
+    def joined(self, other: "Peak") -> "Peak":
+        return Peak(*map(max, self, other))
+
+
 class Ledger:
     """Knows every storage of a simulation while it lives, and the most bytes that they took at once."""
 
     def __init__(self) -> None:
-        self.live = self.peak = self.count = 0
+        self.live, self.peak, self.count = 0, Peak(), 0
         self._allocations: dict[int, Allocation] = {}
 
     def allocation_of(self, tensor: Tensor) -> Allocation | None:
@@ -63,8 +75,16 @@ class Ledger:
             watcher = weakref.ref(storage, partial(self._release, key))
             self._allocations[key] = Allocation(self.count, storage.nbytes(), hollow, watcher)
             self.live += storage.nbytes()
-            self.peak = max(self.peak, self.live)
+            self.note_peak()
         return tensor
+
+    def note_peak(self, workspace: int = 0) -> None:
+        self.peak = self.peak.joined(Peak(self.live, self.live + workspace))
+
+    def restart_peak(self) -> int:
+        """Returns the bytes in use now."""
+        self.peak = Peak(self.live, self.live)
+        return self.live
 
     def hollow(self, like: Tensor) -> Tensor:
         """A new hollow tensor with the geometry and the storage size of the meta tensor ``like``."""
@@ -87,6 +107,12 @@ class Ledger:
 
     def _release(self, key: int, _: Any) -> None:
         self.live -= self._allocations.pop(key).nbytes
+
+
+def is_small(tensor: Tensor) -> bool:
+    """Whether it may keep its values, so that code can branch on a mask or on positions."""
+    inexact = tensor.dtype.is_floating_point or tensor.dtype.is_complex
+    return tensor.numel() <= (_MOST_REAL_FLOATS if inexact else _MOST_REAL_INTEGERS)
 
 
 def on_storage(storage: UntypedStorage, geometry: Geometry) -> Tensor:

@@ -1,63 +1,49 @@
-"""Which meshes and which of their ranks are simulated."""
+"""From the arguments of ``plan`` to the meshes and the ranks that it simulates."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice
 from numbers import Integral
 from typing import Any
 
-from surgery.analysis.planning.costs import mesh_name
 from surgery.comm.mesh import AXES
 
 Sizes = dict[str, int]
 
 # The engine's bookkeeping for one exchange grows with the square of the ranks.
-MOST_RANKS = 4096
+_MOST_RANKS = 4096
 _MOST_MESHES = 128
-_ALL_RANKS_UP_TO = 4
 
 
-def layouts(world_size: Any, mesh: Any, axes: Iterable[str], search: bool) -> list[tuple[int, Sizes | None]]:
-    """The world sizes and meshes that the arguments of ``plan`` stand for. ``search`` asks for all."""
-    if mesh is not None:
-        meshes = [_checked_mesh(one) for one in _listed(mesh, "mesh")]
-        found: Iterable[tuple[int, Sizes | None]] = [
-            (_checked_size(math.prod(m.values())), m) for m in meshes
-        ]
-        wanted = None if world_size is None else [*map(_checked_size, _listed(world_size, "world_size"))]
-        for size, sizes in found:
-            if wanted is not None and size not in wanted:
-                raise ValueError(
-                    f"the mesh {mesh_name(size, sizes)} has {size} ranks, but world_size is {world_size}"
-                )
-    elif world_size is None:
+def layouts(world_size: Any, mesh: Any, axes: Collection[str], search: bool) -> dict[int, list[Sizes | None]]:
+    """The meshes that the arguments of ``plan`` stand for, by world size. ``search`` asks for all."""
+    if world_size is None and mesh is None:
         raise TypeError("plan needs world_size, such as world_size=64, or a mesh")
-    else:
-        order = [*(axis for axis in AXES if axis in axes), *(axis for axis in axes if axis not in AXES)]
-        found = (
-            (size, sizes)
-            for size in dict.fromkeys(map(_checked_size, _listed(world_size, "world_size")))
-            for sizes in (_factorings(size, order) if search and order and size > 1 else [None])
-        )
-    if len(listed := list(islice(found, _MOST_MESHES + 1))) > _MOST_MESHES:
-        raise ValueError(
-            f"there are over {_MOST_MESHES} meshes to simulate: give fewer sizes, or a list as mesh"
-        )
-    return listed
+    sizes = [] if world_size is None else [_checked_size(size) for size in _listed(world_size, "world_size")]
+    found: dict[int, list[Sizes | None]] = {}
+    if mesh is not None:
+        for given in map(_checked_mesh, _listed(mesh, "mesh")):
+            found.setdefault(size := _checked_size(math.prod(given.values())), []).append(given)
+        if sizes and set(sizes) != set(found):
+            raise ValueError(
+                f"the mesh has {' or '.join(map(str, found))} ranks, but world_size is {world_size}"
+            )
+        return found
+
+    order = [*(axis for axis in AXES if axis in axes), *(axis for axis in axes if axis not in AXES)]
+    for size in sizes:
+        every = search and order and size > 1
+        found[size] = list(islice(_factorings(size, order), _MOST_MESHES + 1)) if every else [None]
+        if sum(map(len, found.values())) > _MOST_MESHES:
+            raise ValueError(f"there are over {_MOST_MESHES} meshes: give fewer sizes, or a list as mesh")
+    return found
 
 
-def sample(ranks: Any, world_size: int) -> list[int]:
-    """The ranks to simulate.
-
-    The first ranks get the larger pieces and the dearest tiles, and the second has two neighbours. The
-    last gets what is left over.
-    """
-    if ranks is None:
-        return list(range(world_size)) if world_size <= _ALL_RANKS_UP_TO else [0, 1, world_size - 1]
-    if ranks == "all":
-        return list(range(world_size))
-    listed = _listed(ranks, "ranks")
-    for rank in listed:
+def checked_ranks(ranks: Any, world_size: int) -> Sequence[int] | None:
+    """The ranks that the user asked for, if any."""
+    if ranks is None or ranks == "all":
+        return ranks and range(world_size)
+    for rank in (listed := _listed(ranks, "ranks")):
         if not _is_whole(rank) or not -world_size <= rank < world_size:
             raise ValueError(f"ranks must be 'all' or ranks in a world of {world_size}, not {rank!r}")
     return sorted({int(rank) % world_size for rank in listed})
@@ -87,8 +73,8 @@ def _is_whole(value: Any) -> bool:
 def _checked_size(size: Any) -> int:
     if not _is_whole(size):
         raise TypeError(f"world_size must be a whole number or a list of them, not {size!r}")
-    if not 1 <= size <= MOST_RANKS:
-        raise ValueError(f"plan simulates 1 to {MOST_RANKS} ranks, not {size}")
+    if not 1 <= size <= _MOST_RANKS:
+        raise ValueError(f"plan simulates 1 to {_MOST_RANKS} ranks, not {size}")
     return int(size)
 
 

@@ -18,8 +18,8 @@ from surgery._torch import (
     written_tensors,
 )
 from surgery._tree import map_operands, map_result, operands
-from surgery.analysis.planning.arithmetic import flops
-from surgery.analysis.planning.memory import MOST_REAL_ELEMENTS, NO_VALUES, Ledger
+from surgery.analysis.planning.kernels import flops, workspace
+from surgery.analysis.planning.memory import NO_VALUES, Ledger, is_small
 
 aten = torch.ops.aten
 
@@ -58,13 +58,12 @@ class Meter(TorchDispatchMode):
             raise RuntimeError("it communicates over a process group of its own")
         result = self._run(func, args, kwargs, tensors)
         self.counts["flops"] += flops(func, args, kwargs, result)
+        self.ledger.note_peak(workspace(func, args, result))
         return result
 
     def _run(self, op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         like, written = infer(op, args, kwargs), written_tensors(op, args, kwargs)
-        if all(t.numel() <= MOST_REAL_ELEMENTS for t in operands((like,), {})) and not any(
-            map(self.ledger.is_hollow, tensors)
-        ):
+        if not any(map(self.ledger.is_hollow, tensors)) and all(map(is_small, operands((like,), {}))):
             for tensor in written:
                 self.ledger.writable(tensor)
             return map_result(self.ledger.admit, op(*args, **kwargs))
@@ -81,7 +80,10 @@ class Meter(TorchDispatchMode):
 
 
 class ReadGuard(TorchFunctionMode):
-    """Refuses the ways to a hollow tensor's values that pass by dispatch, and would find zeros."""
+    """Refuses the ways to a hollow tensor's values that pass by dispatch, and would find zeros.
+
+    Under it torch's transformer layers leave their fused paths, whose arithmetic could not be counted.
+    """
 
     def __init__(self, ledger: Ledger) -> None:
         super().__init__()

@@ -58,17 +58,15 @@ def _sections(forecast: "Forecast") -> Iterator[_Section]:
     if hardware := forecast.hardware:
         device = f"{quantity(hardware.memory, 'B')} at {quantity(hardware.speed, 'FLOP/s')}"
         link = f"{quantity(hardware.bandwidth, 'B/s')} and {seconds(hardware.latency)} a message"
-        headings = ["mesh", "devices", "fits", "compute", "communication", "time", "speed-up"]
+        headings = ["mesh", "devices", "memory", "fits", "compute", "communication", "time", "speed-up"]
         rows = [_modelled(forecast, candidate) for candidate in candidates]
         yield _Section(f"Modelled, not measured: devices of {device}, links of {link}", headings, rows)
 
-    rows = [[str(c), *(_figure(c.most(name), unit) for name, unit in _FIGURES.values())] for c in candidates]
-    yield _Section("Counted: the most on any simulated rank", ["mesh", *_FIGURES], rows)
+    rows = [_largest(candidate) for candidate in candidates]
+    yield _Section("Counted: the most on any simulated rank", ["mesh", "simulated", *_FIGURES], rows)
     if featured.world_size > 1:
-        title = f"Counted: rank by rank on {featured}"
-        if len(featured.ranks) < featured.world_size:
-            title += f" ({len(featured.ranks)} of {featured.world_size} ranks simulated)"
-        yield _Section(title, ["rank", *_FIGURES], [_counted(rank) for rank in featured.ranks])
+        rows = [_counted(rank) for rank in featured.ranks]
+        yield _Section(f"Counted: rank by rank on {featured}", ["rank", *_FIGURES], rows)
     if gathers := featured.gathers:
         rows = [[path, operation, str(count)] for (path, operation), count in gathers.most_common()]
         yield _Section(f"Counted: fallback gathers on {featured}", ["module", "operation", "times"], rows, 2)
@@ -85,7 +83,13 @@ def _modelled(forecast: "Forecast", candidate: Candidate) -> list[str]:
     assert estimate is not None
     times = estimate.compute_seconds, estimate.communication_seconds, estimate.seconds
     fits, speed_up = "yes" if estimate.fits else "no", f"{forecast.speed_up(candidate):.3g}x"
-    return [str(candidate), str(candidate.world_size), fits, *map(seconds, times), speed_up]
+    memory = quantity(candidate.most("peak_bytes"), "B")
+    return [str(candidate), str(candidate.world_size), memory, fits, *map(seconds, times), speed_up]
+
+
+def _largest(candidate: Candidate) -> list[str]:
+    figures = (_figure(candidate.most(name), unit) for name, unit in _FIGURES.values())
+    return [str(candidate), f"{len(candidate.ranks)} of {candidate.world_size}", *figures]
 
 
 def _counted(rank: RankCost) -> list[str]:

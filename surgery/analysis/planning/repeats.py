@@ -26,6 +26,7 @@ from surgery._torch import (
     write_count,
 )
 from surgery._tree import find
+from surgery.analysis.planning.memory import Peak
 from surgery.analysis.planning.meter import Meter
 from surgery.analysis.planning.sketch import Indescribable, Sketcher
 from surgery.rewrite import history
@@ -40,7 +41,7 @@ from surgery.tiling.phantom import NotParallel
 class _Record:
     counts: Counter[str]
     #: How far above its start the memory rose.
-    rise: int
+    rise: Peak
     runs: int = 1
     effects: Effects | None = None
     #: Sketches of the tensors that it made.
@@ -77,7 +78,7 @@ class Repeats:
 
         for path, module in model.named_modules():
             _, *inner = module.modules()
-            if inner and not any(map(has_hooks, inner)):
+            if path and inner and not any(map(has_hooks, inner)):
                 _wrap_innermost(module, partial(self._call, path, module))
 
     def _call(
@@ -100,23 +101,22 @@ class Repeats:
             del before, tensors
             return self._measure(key, run) if record is None else run()
 
-        peak = max(self._ledger.peak, self._ledger.live + record.rise)
-        result = (
-            self._record(record, before, tensors, run)
-            if record.runs == 1
-            else self._play(record, before, tensors)
-        )
+        peak = self._ledger.peak.joined(record.rise.shifted(self._ledger.live))
+        if record.runs == 1:
+            result = self._record(record, before, tensors, run)
+        else:
+            result = self._play(record, before, tensors)
         self._ledger.peak = peak
         return result
 
     def _measure(self, key: Hashable, run: Callable[[], Any]) -> Any:
         ledger, counts = self._ledger, self._counts.copy()
-        live, peak, ledger.peak = ledger.live, ledger.peak, ledger.live
+        peak, start = ledger.peak, ledger.restart_peak()
         try:
             result = run()
-            self._records[key] = _Record(self._counts - counts, ledger.peak - live)
+            self._records[key] = _Record(self._counts - counts, ledger.peak.shifted(-start))
         finally:
-            ledger.peak = max(peak, ledger.peak)
+            ledger.peak = peak.joined(ledger.peak)
         return result
 
     def _record(

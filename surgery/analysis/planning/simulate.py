@@ -3,14 +3,14 @@
 import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import nn
 
-from surgery._snapshot import Snapshot
 from surgery._torch import storage_id
+from surgery._tree import contents, find
 from surgery.analysis.call import ModelCall
 from surgery.analysis.planning.costs import RankCost
 from surgery.analysis.planning.memory import Ledger
@@ -20,7 +20,9 @@ from surgery.analysis.planning.twin import tensors_in, twin
 from surgery.api import apply_passes, report
 from surgery.comm.simulation import Simulation
 from surgery.registry.base import Pass
-from surgery.rewrite import paths
+from surgery.rewrite import history, paths
+from surgery.rewrite.edits import Wrap
+from surgery.tiling.runner import TileRunner
 
 
 class SimulationError(RuntimeError):
@@ -37,6 +39,7 @@ class Simulator:
     def __init__(self, model: Any, passes: Mapping[str, list[Pass]], call: ModelCall) -> None:
         self.model, self.passes, self.call = model, passes, call
         self._weights, self._inputs = tensors_in(model), tensors_in((call.args, call.kwargs))
+        self._scripts: dict[int, Any] = {}
 
     def run(
         self, rank: int, world_size: int, mesh: Mapping[str, int] | None
@@ -48,56 +51,46 @@ class Simulator:
             with meter, ReadGuard(ledger):
                 apply_passes(model, self.passes, mesh=mesh)
                 weight_bytes = _stored_bytes(model)
+            self._share_rehearsals(model)
             for path in self.passes:
                 Repeats(meter, paths.resolve(model, path))
             counts.clear()
-            start = ledger.peak = ledger.live
+            start = ledger.restart_peak()
             args, kwargs = twin((self.call.args, self.call.kwargs), self._inputs, ledger)
             try:
                 with meter, ReadGuard(ledger):
                     self.call.target(model)(*args, **kwargs)
             except Exception as error:
-                where, cause = _running_module(model, error), f"{type(error).__name__}: {error}"
-                raise SimulationError(
-                    f"can't simulate rank {rank} of {world_size}{where}: {cause}"
-                ) from error
+                where = f"rank {rank} of {world_size}" if world_size > 1 else "one device"
+                cause = f"{_running_module(model, error)}{type(error).__name__}: {error}"
+                raise SimulationError(f"can't simulate {where}: {cause}") from error
 
-        outcome = report(model)
-        cost = RankCost(
-            rank=rank,
-            flops=counts["flops"],
-            weight_bytes=weight_bytes,
-            peak_activation_bytes=ledger.peak - start,
-            bytes_sent=counts["bytes_sent"],
-            messages_sent=counts["messages_sent"],
-            bytes_received=counts["bytes_received"],
-            messages_received=counts["messages_received"],
-            gathers=outcome.gathers,
-        )
-        notes = (
-            f"{entry.name}: {note}"
-            for entry in outcome.passes
-            for note in (*entry.notes, entry.last_call)
-            if note
-        )
+        done, (activations, total) = report(model), ledger.peak.shifted(-start)
+        cost = RankCost(rank, weight_bytes, activations, total - activations, done.gathers, **counts)
+        notes = (f"{p.name}: {note}" for p in done.passes for note in (*p.notes, p.last_call) if note)
         return cost, tuple(notes)
+
+    def _share_rehearsals(self, model: Any) -> None:
+        """Every rank of every mesh would find the same tiles."""
+        edits = (edit for _, step in history.all_steps(model) for edit in step.edits)
+        runners = (e.wrapper for e in edits if isinstance(e, Wrap) and isinstance(e.wrapper, TileRunner))
+        for index, runner in enumerate(runners):
+            runner.scripts = self._scripts.setdefault(index, {})
 
 
 @contextmanager
 def _inference() -> Iterator[None]:
-    """Without autograd or the fused transformer layers, which hide their arithmetic. Noise is put back."""
-    fused = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(fused)
+    """On the host and without autograd, whatever the caller has set. Its noise is put back."""
+    on_host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    with on_host, torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        yield
 
 
 def _stored_bytes(model: Any) -> int:
+    """Of the parameters and buffers. A subclass says with ``to_local`` what this rank keeps of it."""
+    members = [model] if isinstance(model, nn.Module) else find(nn.Module, [v for _, v in contents(model)])
     storages = {}
-    for tensor in Snapshot(model).tensors:
+    for tensor in (t for module in members for t in (*module.parameters(), *module.buffers())):
         while (to_local := getattr(tensor, "to_local", None)) is not None:
             tensor = to_local()
         if not tensor.is_meta:
@@ -109,5 +102,5 @@ def _running_module(model: Any, error: Exception) -> str:
     names = {id(m): path for path, m in model.named_modules()} if isinstance(model, nn.Module) else {}
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         if isinstance(module := frame.f_locals.get("self"), nn.Module):
-            return f", in {names.get(id(module)) or type(module).__name__}"
+            return f"in {names.get(id(module)) or type(module).__name__}, "
     return ""

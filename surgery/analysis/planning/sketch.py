@@ -69,15 +69,16 @@ class Sketcher:
         if type(tensor) is ShardedTensor:
             memory, deferred = self._sketch_memory(tensor.memory), tensor.deferred
             held = self._sketch_deferred(deferred) if deferred else self.sketch(tensor.local)
-            return _Sharded(Geometry.of(tensor), tensor.cut, tensor.context, memory, held)
+            return _Sharded(_anywhere(tensor), tensor.cut, tensor.context, memory, held)
         if type(tensor) not in (Tensor, nn.Parameter) or not (
             allocation := self.ledger.allocation_of(tensor)
         ):
             raise Indescribable
         self.allocations.add(allocation)
         storage = tensor.untyped_storage()
-        values = None if allocation.hollow else _bytes_in(storage)
-        return _Plain(Geometry.of(tensor), _Storage(self._number(storage), allocation.nbytes, values))
+        values = None if allocation.hollow else ctypes.string_at(storage.data_ptr(), storage.nbytes())
+        geometry = _anywhere(tensor) if allocation.hollow else Geometry.of(tensor)
+        return _Plain(geometry, _Storage(self._number(storage), allocation.nbytes, values))
 
     def build(self, sketch: Any) -> Tensor:
         if isinstance(sketch, _Plain):
@@ -103,10 +104,10 @@ class Sketcher:
 
     def _build_storage(self, sketch: _Storage) -> torch.UntypedStorage:
         if sketch.number not in self._shared:
-            if sketch.values is None:
-                data = self.ledger.hollow(torch.empty(sketch.nbytes, dtype=torch.uint8, device="meta"))
+            if sketch.values:
+                data = self.ledger.admit(torch.frombuffer(bytearray(sketch.values), dtype=torch.uint8))
             else:
-                data = self.ledger.admit(torch.tensor(list(sketch.values), dtype=torch.uint8, device="cpu"))
+                data = self.ledger.hollow(torch.empty(sketch.nbytes, dtype=torch.uint8, device="meta"))
             self._shared[sketch.number] = data.untyped_storage()
         storage: torch.UntypedStorage = self._shared[sketch.number]
         return storage
@@ -124,5 +125,6 @@ class Sketcher:
         )
 
 
-def _bytes_in(storage: torch.UntypedStorage) -> bytes:
-    return ctypes.string_at(storage.data_ptr(), storage.nbytes())
+def _anywhere(tensor: Tensor) -> Geometry:
+    """Without values, one frame of a video is like the next. All that matters of an offset is if it is 0."""
+    return Geometry(tensor.shape, tensor.stride(), min(int(tensor.storage_offset()), 1), tensor.dtype)

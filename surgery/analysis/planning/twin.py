@@ -9,7 +9,8 @@ from torch import Tensor, nn
 
 from surgery._meta import dense_like
 from surgery._snapshot import Snapshot
-from surgery.analysis.planning.memory import MOST_REAL_ELEMENTS, Ledger
+from surgery._tree import find
+from surgery.analysis.planning.memory import Ledger, is_small
 
 T = TypeVar("T")
 
@@ -30,10 +31,10 @@ def twin(original: T, tensors: Iterable[Tensor], ledger: Ledger) -> T:
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
+    if any(nn.parameter.is_lazy(p) for module in find(nn.Module, tree) for p in module.parameters()):
+        raise ValueError("the model has a lazy module, whose size is not known yet: run it once first")
     tensors = Snapshot(tree).tensors
     for tensor in tensors:
-        if nn.parameter.is_lazy(tensor):
-            raise ValueError("the model has a lazy module, whose size is not known yet: run it once first")
         if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
             raise TypeError(
                 f"plan takes plain dense tensors, not a {type(tensor).__name__} ({tensor.layout})"
@@ -44,6 +45,6 @@ def tensors_in(tree: Any) -> list[Tensor]:
 def _stand_in(tensor: Tensor, ledger: Ledger) -> Tensor:
     if isinstance(tensor, nn.Parameter):
         return nn.Parameter(ledger.hollow(dense_like(tensor)), tensor.requires_grad)
-    if tensor.is_meta or tensor.numel() > MOST_REAL_ELEMENTS:
+    if tensor.is_meta or not is_small(tensor):
         return ledger.hollow(dense_like(tensor))
     return ledger.admit(tensor.detach().to("cpu", copy=True))

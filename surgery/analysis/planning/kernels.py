@@ -1,4 +1,4 @@
-"""The floating-point operations in a kernel."""
+"""What one kernel costs."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
-from surgery._torch import OpOverload, named_arguments
+from surgery._torch import OpOverload, named_arguments, suggest_memory_format
 
 _ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
@@ -18,6 +18,20 @@ def flops(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result:
     if formula := flop_registry.get(op.overloadpacket):
         return int(formula(*args, **kwargs, out_val=result))
     return 0
+
+
+def workspace(op: OpOverload, args: tuple[Any, ...], result: Any) -> int:
+    """An estimate of the bytes that a kernel holds for a moment beside its operands and its result.
+
+    Unless it is channels-last or pointwise, oneDNN copies a convolution's operands into a layout of its
+    own, and then the result out of it.
+    """
+    if op is not torch.ops.aten.convolution.default:
+        return 0
+    x, weight = args[:2]
+    if weight.shape[2:].numel() == 1 or suggest_memory_format(x) != torch.contiguous_format:
+        return 0
+    return int(max(x.nbytes + weight.nbytes, result.nbytes))
 
 
 def _attention_flops(query: Tensor, key: Tensor, value: Tensor, causal: bool) -> int:

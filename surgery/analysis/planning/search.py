@@ -1,0 +1,54 @@
+"""Simulating the meshes of one world size, with no more runs than it takes to find the best."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from surgery.analysis.planning.costs import Candidate, mesh_name
+from surgery.analysis.planning.hardware import Hardware
+from surgery.analysis.planning.meshes import Sizes
+from surgery.analysis.planning.simulate import SimulationError, Simulator
+
+_ALL_RANKS_UP_TO = 4
+
+
+class Search:
+    """Collects ``candidates``, and the ``failures`` of other meshes by name."""
+
+    def __init__(self, simulator: Simulator, hardware: Hardware | None) -> None:
+        self.simulator, self.hardware = simulator, hardware
+        self.alone = self._extended(Candidate(1, None), [0])
+        self.candidates: list[Candidate] = []
+        self.failures: dict[str, Exception] = {}
+
+    def add(self, size: int, meshes: Sequence[Sizes | None], ranks: Sequence[int] | None) -> None:
+        """Simulate ``ranks`` of each mesh, or else a sample.
+
+        The first ranks get the larger pieces and the dearest tiles, the second has two neighbours, and
+        the last gets what is left over. More ranks can only make a mesh look worse, so a mesh that is
+        behind on its second rank is left at that.
+        """
+        if size == 1 and list(meshes) == [None]:
+            self.candidates.append(self.alone)
+            return
+        if ranks is None and size <= _ALL_RANKS_UP_TO:
+            ranks = range(size)
+        first = ranks or ([1] if self.hardware else [0, 1, size - 1])
+        found = [done for mesh in meshes for done in self._attempt(Candidate(size, mesh), first)]
+        while found and len((leader := min(found, key=Candidate.preference)).ranks) == 1 and not ranks:
+            found.remove(leader)
+            found += self._attempt(leader, [0, size - 1])
+        self.candidates += found
+
+    def _attempt(self, candidate: Candidate, ranks: Sequence[int]) -> list[Candidate]:
+        try:
+            return [self._extended(candidate, ranks)]
+        except (ValueError, SimulationError) as error:
+            self.failures[mesh_name(candidate.world_size, candidate.mesh)] = error
+            return []
+
+    def _extended(self, candidate: Candidate, ranks: Sequence[int]) -> Candidate:
+        new, notes = zip(*(self.simulator.run(rank, candidate.world_size, candidate.mesh) for rank in ranks))
+        costs = tuple(sorted((*candidate.ranks, *new), key=lambda cost: cost.rank))
+        return replace(
+            candidate, ranks=costs, notes=notes[0], estimate=self.hardware and self.hardware.estimate(costs)
+        )
