@@ -135,9 +135,16 @@ def children(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
-def group_ranks_table() -> dict[Any, dict[int, int]]:
-    """The live table in which ``torch.distributed`` looks up a global rank's index in a process group."""
-    return torch.distributed.distributed_c10d._world.pg_group_ranks
+def register_group(group: Any, ranks: tuple[int, ...], backends: str) -> Callable[[], None]:
+    """Let ``torch.distributed`` take ``group`` for a process group, until the returned function is called."""
+    world = torch.distributed.distributed_c10d._world
+    world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    world.pg_backend_config[group] = backends
+
+    def unregister() -> None:
+        del world.pg_group_ranks[group], world.pg_backend_config[group]
+
+    return unregister
 
 
 def group_timeout(process_group: Any, device: torch.device) -> timedelta | None:

@@ -79,7 +79,7 @@ class Group:
 
     def wire_device(self, device: torch.device) -> torch.device:
         """Where a tensor on ``device`` has to be for this group to send it."""
-        return device if simulation() else _wire_device(self.handle, device)
+        return _wire_device(self.handle, device)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
         return self

@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
 from torch import Tensor
 
-from surgery._torch import group_ranks_table
+from surgery._torch import register_group
 
 _current: ContextVar["Simulation | None"] = ContextVar("simulation", default=None)
 
@@ -29,22 +29,19 @@ class Simulation:
     ) -> None:
         self.rank, self.world_size, self.counts, self.forget = rank, world_size, counts, forget
         self._groups: dict[tuple[int, ...], _ProcessGroup] = {}
+        self._cleanup = ExitStack()
 
     @contextmanager
     def running(self) -> Iterator[None]:
         """Inside, this is the job, whatever job the process has joined."""
-        token = _current.set(self)
-        try:
+        with self._cleanup:
+            self._cleanup.callback(_current.reset, _current.set(self))
             yield
-        finally:
-            _current.reset(token)
-            while self._groups:
-                del group_ranks_table()[self._groups.popitem()[1]]
 
     def process_group(self, ranks: tuple[int, ...]) -> Any:
         if ranks not in self._groups:
             group = self._groups[ranks] = _ProcessGroup(self, ranks.index(self.rank), len(ranks))
-            group_ranks_table()[group] = {rank: index for index, rank in enumerate(ranks)}
+            self._cleanup.callback(register_group(group, ranks, "cpu:simulated"))
         return self._groups[ranks]
 
 

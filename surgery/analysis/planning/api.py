@@ -53,8 +53,7 @@ def plan(
     by_path = passes if isinstance(passes, Mapping) else {"": passes}
     instances = {path: resolve(items) for path, items in by_path.items()}
     flat = [instance for listed in instances.values() for instance in listed]
-    axes = dict.fromkeys(axis for instance in flat for axis in instance.axes)
-    layouts = meshes.layouts(world_size, mesh, axes, search=hardware is not None)
+    layouts = meshes.layouts(world_size, mesh, meshes.axes_of(flat), search=hardware is not None)
     samples = {size: meshes.checked_ranks(ranks, size) for size in layouts}
     call = ModelCall.of(inputs, kwargs, method)
     call.target(model)

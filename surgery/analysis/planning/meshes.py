@@ -1,12 +1,13 @@
 """From the arguments of ``plan`` to the meshes and the ranks that it simulates."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from numbers import Integral
 from typing import Any
 
 from surgery.comm.mesh import AXES
+from surgery.registry.base import Pass
 
 Sizes = dict[str, int]
 
@@ -15,7 +16,7 @@ _MOST_RANKS = 4096
 _MOST_MESHES = 128
 
 
-def layouts(world_size: Any, mesh: Any, axes: Collection[str], search: bool) -> dict[int, list[Sizes | None]]:
+def layouts(world_size: Any, mesh: Any, axes: Sequence[str], search: bool) -> dict[int, list[Sizes | None]]:
     """The meshes that the arguments of ``plan`` stand for, by world size. ``search`` asks for all."""
     if world_size is None and mesh is None:
         raise TypeError("plan needs world_size, such as world_size=64, or a mesh")
@@ -30,13 +31,24 @@ def layouts(world_size: Any, mesh: Any, axes: Collection[str], search: bool) -> 
             )
         return found
 
-    order = [*(axis for axis in AXES if axis in axes), *(axis for axis in axes if axis not in AXES)]
     for size in sizes:
-        every = search and order and size > 1
-        found[size] = list(islice(_factorings(size, order), _MOST_MESHES + 1)) if every else [None]
+        every = search and axes and size > 1
+        found[size] = list(islice(_factorings(size, axes), _MOST_MESHES + 1)) if every else [None]
         if sum(map(len, found.values())) > _MOST_MESHES:
             raise ValueError(f"there are over {_MOST_MESHES} meshes: give fewer sizes, or a list as mesh")
     return found
+
+
+def axes_of(passes: Iterable[Pass]) -> list[str]:
+    """The axes to share the ranks among, in the usual order.
+
+    A pass that names several of the usual axes pools the ranks along them, so any one of them will do.
+    """
+    listed = [instance.axes for instance in passes]
+    pools = [axes for axes in listed if len(axes) > 1 and set(axes) <= set(AXES)]
+    found = [axis for axes in listed if axes not in pools for axis in axes]
+    found += [axes[0] for axes in pools if set(axes).isdisjoint(found)]
+    return list(dict.fromkeys([*(axis for axis in AXES if axis in found), *found]))
 
 
 def checked_ranks(ranks: Any, world_size: int) -> Sequence[int] | None:
