@@ -130,8 +130,8 @@ class Seam(surgery.Pass):
 
 
 def test_a_seam_of_one_column_survives_drawing():
-    verdict = surgery.verify(nn.Identity(), [Seam()], torch.ones(2, 1000, 4000), world_size=1)
+    verdict = surgery.verify(nn.Identity(), [Seam()], torch.ones(2, 200, 4000), world_size=1)
     figure = drawn(plot.errors(verdict))
-    x, y = figure.axes[0].transData.transform((3001, 500)).astype(int)
+    x, y = figure.axes[0].transData.transform((3001, 100)).astype(int)
     row = numpy.asarray(figure.canvas.buffer_rgba())[-y, :, 0]
     assert row[x - 2 : x + 3].max() > 200 and row[x - 50 : x - 5].max() < 20

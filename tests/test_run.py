@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 import surgery
+from surgery.comm.launch import open_pool
 
 
 def test_closures_local_classes_and_local_passes():
@@ -40,6 +41,20 @@ def test_closures_local_classes_and_local_passes():
 
     assert surgery.run(job, 10, world_size=3) == [(0, 99), (1, 99), (2, 99)]
     assert type(model[0]) is nn.ReLU
+
+
+def test_a_class_that_comes_back_is_unchanged():
+    @dataclass
+    class Result:
+        rank: int
+
+        def scaled(self):
+            return factor * self.rank
+
+    factor = 2
+    results = surgery.run(lambda: Result(dist.get_rank()), world_size=2)
+    factor = 5
+    assert results == [Result(0), Result(1)] and results[1].scaled() == 5
 
 
 def test_ranks_start_from_the_callers_state(tmp_path, monkeypatch, capsys):
@@ -90,6 +105,14 @@ def test_what_cant_be_run_or_sent():
 def test_a_rank_that_dies_is_named():
     with surgery.RankPool(1), pytest.raises(surgery.RankError, match=r"rank 0: .* died \(exit status 7\)"):
         surgery.run(lambda: os._exit(7))
+
+
+def test_opening_a_pool_closes_the_one_before_but_not_one_in_a_block(pool):
+    surgery.RankPool(1).open()
+    second = surgery.RankPool(2).open()
+    assert open_pool() is second
+    second.close()
+    assert open_pool() is pool
 
 
 SCRIPT = """

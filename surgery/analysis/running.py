@@ -13,7 +13,7 @@ import torch
 from surgery._torch import OpOverload
 from surgery.comm.device import device_count
 from surgery.comm.launch import INHERITED, RankPool, check_count, open_pool
-from surgery.comm.pickling import dumps
+from surgery.comm.pickling import dumps, loads
 from surgery.registry.names import register_pass, registered
 from surgery.sharding.table import FUNCTIONS, OPERATORS, Rule
 
@@ -56,7 +56,7 @@ def _registrations() -> Callable[[], None]:
     pickled = {}
     for what, call in calls.items():
         try:
-            pickled[what] = dumps(call)
+            pickled[what], _ = dumps(call)
         except (TypeError, pickle.PicklingError) as error:  # the job may have no use for it
             warnings.warn(f"{what} can't be sent to the ranks: {error}", stacklevel=2)
     return partial(_repeat, pickled)
@@ -65,7 +65,8 @@ def _registrations() -> Callable[[], None]:
 def _repeat(registrations: dict[str, bytes]) -> None:
     for what, call in registrations.items():
         try:
-            pickle.loads(call)()
+            register, _ = loads(call)
+            register()
         except (ImportError, AttributeError) as error:
             warnings.warn(f"{what} can't be loaded on the ranks: {error}", stacklevel=2)
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from surgery.comm.pickling import dumps
+from surgery.comm.pickling import dumps, loads
 from surgery.comm.worker import Job, Message, adopt
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from surgery.comm.worker i
 # The first failure to arrive is not always the cause, so the other ranks get this long to fail too.
 _GRACE_SECONDS = 1
 
-_open_pools: list["weakref.ref[RankPool]"] = []
+_open_pools: list["RankPool"] = []
 
 
 class RankError(RuntimeError):
@@ -72,6 +72,7 @@ class RankPool:
         self.size = size
         self._settings = device, threads, timeout
         self._workers: list[_Worker] = []
+        self._in_block = False
         weakref.finalize(self, _stop, self._workers, os.getpid())
 
     def run(self, function: Callable[..., T], *args: Any, world_size: int | None = None) -> list[T]:
@@ -80,7 +81,8 @@ class RankPool:
         check_count("world_size", world_size)
         if world_size > self.size:
             raise ValueError(f"this pool runs 1 to {self.size} ranks, not {world_size}")
-        task, answers = _pickled(function, args), dict[int, Message]()
+        task, classes = _pickled(function, args)
+        answers: dict[int, Message] = {}
         with tempfile.TemporaryDirectory() as folder:
             job = Job(world_size, f"file://{Path(folder, 'store')}", *self._settings, os.getcwd(), sys.path)
             try:
@@ -95,22 +97,30 @@ class RankPool:
                     _stop(self._workers, os.getpid())  # the others may be stuck in a collective
         if failures := {rank: answer.content for rank, answer in answers.items() if answer.kind != "result"}:
             raise RankError(failures)
-        return [pickle.loads(answers[rank].content) for rank in range(world_size)]
+        return [loads(answers[rank].content, classes)[0] for rank in range(world_size)]
 
     def open(self) -> "RankPool":
-        """Serve ``surgery.run`` and ``surgery.verify`` until ``close()``, or until the pool is dropped."""
-        _open_pools.append(weakref.ref(self))
+        """Serve ``surgery.run`` and ``surgery.verify`` until ``close()``.
+
+        It closes the pool that an earlier call opened, so a notebook's cell can be run again.
+        """
+        for pool in [pool for pool in _open_pools if not pool._in_block and pool is not self]:
+            pool.close()
+        _open_pools.append(self)
         return self
 
     def close(self) -> None:
         """End the processes."""
-        _open_pools[:] = [ref for ref in _open_pools if ref() not in (self, None)]
+        _open_pools[:] = [pool for pool in _open_pools if pool is not self]
         _stop(self._workers, os.getpid())
 
     def __enter__(self) -> "RankPool":
-        return self.open()
+        self._in_block = True
+        _open_pools.append(self)
+        return self
 
     def __exit__(self, *_: object) -> None:
+        self._in_block = False
         self.close()
 
     def __repr__(self) -> str:
@@ -138,7 +148,7 @@ class RankPool:
 
 def open_pool() -> RankPool | None:
     """The pool that was opened last, of those that still are."""
-    return next((pool for ref in reversed(_open_pools) if (pool := ref())), None)
+    return _open_pools[-1] if _open_pools else None
 
 
 def check_count(name: str, count: object) -> None:
@@ -146,7 +156,7 @@ def check_count(name: str, count: object) -> None:
         raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")
 
 
-def _pickled(function: Callable[..., Any], args: tuple[Any, ...]) -> bytes:
+def _pickled(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[bytes, list[type]]:
     """The call, with what it should find as it is here."""
     if not callable(function):
         raise TypeError(f"expected a function to call on each rank, not {type(function).__name__}")

@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from surgery.comm.pickling import dumps
+from surgery.comm.pickling import dumps, loads
 from surgery.comm.world import init, leave
 
 
@@ -111,19 +111,19 @@ def _answer(rank: int, job: Job, task: list[bytes]) -> Message:
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=size, LOCAL_WORLD_SIZE=size)
         torch.set_num_threads(job.threads)
         init(init_method=job.address, device=job.device, timeout=job.timeout)
-        setup, function, args = pickle.loads(task.pop())
+        (setup, function, args), classes = loads(task.pop())
         for step in setup:
             step()
-        return Message("result", _pickled(function(*args)))
+        return Message("result", _pickled(function(*args), classes))
     except BaseException as error:
         frames = error.__traceback__ and (error.__traceback__.tb_next or error.__traceback__)
         text = "".join(traceback.format_exception(type(error), error, frames))
         return Message("fatal" if isinstance(error, torch.AcceleratorError) else "error", text)
 
 
-def _pickled(result: Any) -> bytes:
+def _pickled(result: Any, classes: list[type]) -> bytes:
     try:
-        return dumps(result)
+        return dumps(result, classes)[0]
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(f"the result can't be sent back: {error}") from None
 
