@@ -1,7 +1,11 @@
 """Rewrite PyTorch modules so that unmodified models run across several devices."""
 
-from surgery import fx, passes
+from surgery import fx, passes, plot
+from surgery.analysis.planning import Hardware, plan
+from surgery.analysis.running import run
+from surgery.analysis.verification.verify import verify
 from surgery.api import apply_passes, parallel_vae_tile, report, undo
+from surgery.comm.launch import RankError, RankPool
 from surgery.comm.world import init
 from surgery.layers.conv import PatchConv3d
 from surgery.layers.reshard import ReshardLayer, all_gather, all_to_all, gather_sequence, split_sequence
@@ -10,9 +14,12 @@ from surgery.rewrite.plan import Plan
 from surgery.sharding.attention.foreign import register_attention
 
 __all__ = [
+    "Hardware",
     "Pass",
     "PatchConv3d",
     "Plan",
+    "RankError",
+    "RankPool",
     "ReshardLayer",
     "all_gather",
     "all_to_all",
@@ -23,9 +30,13 @@ __all__ = [
     "list_passes",
     "parallel_vae_tile",
     "passes",
+    "plan",
+    "plot",
     "register_attention",
     "register_pass",
     "report",
+    "run",
     "split_sequence",
     "undo",
+    "verify",
 ]

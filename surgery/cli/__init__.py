@@ -5,11 +5,14 @@ import json
 import sys
 from collections.abc import Sequence
 
-from surgery.cli import demo
+from surgery.cli import demo, passes, plan, verify
 from surgery.comm.launch import RankError
 from surgery.demo import InputError
 
 _COMMANDS = {
+    "passes": passes,
+    "verify": verify,
+    "plan": plan,
     "demo": demo,
 }
 
