@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 import surgery
 from surgery import PatchConv3d, apply_passes, report, undo
+from surgery.testing import assert_pass_contract
 
 PASS = ["patch_conv3d"]
 
@@ -142,7 +143,7 @@ def blend_columns(x):
 
 @pytest.mark.ranks(3)
 def test_writes_through_views():
-    check_passes(Net(blend_columns), PASS, video())
+    assert_pass_contract(Net(blend_columns), PASS, video())
 
 
 class Positional(nn.Module):
@@ -158,7 +159,7 @@ class Positional(nn.Module):
 
 @pytest.mark.ranks(2)
 def test_a_full_width_parameter_gets_a_plain_gradient():
-    check_passes(nn.Sequential(nn.Conv3d(4, 4, 1), Positional()), PASS, video(), strict=False)
+    assert_pass_contract(nn.Sequential(nn.Conv3d(4, 4, 1), Positional()), PASS, video(), strict=False)
 
 
 @pytest.mark.ranks(3)
@@ -180,7 +181,7 @@ def test_checkpointing_part_of_a_forward(reentrant):
     def forward(x, conv, norm):
         return checkpoint(lambda y: norm(conv(y)).sin(), x, use_reentrant=reentrant)
 
-    check_passes(Net(forward, Causal(4), nn.GroupNorm(2, 4)), PASS, video())
+    assert_pass_contract(Net(forward, Causal(4), nn.GroupNorm(2, 4)), PASS, video())
 
 
 class CheckpointsItsStart(nn.Module):
@@ -194,7 +195,7 @@ class CheckpointsItsStart(nn.Module):
 
 @pytest.mark.ranks(2)
 def test_checkpointing_from_the_plain_input():
-    check_passes(CheckpointsItsStart(), PASS, video())
+    assert_pass_contract(CheckpointsItsStart(), PASS, video())
 
 
 class Gate(torch.autograd.Function):
@@ -211,7 +212,7 @@ class Gate(torch.autograd.Function):
 
 @pytest.mark.ranks(2)
 def test_a_custom_autograd_function():
-    check_passes(Net(lambda x, holder: Gate.apply(x, holder.table), Positional()), PASS, video())
+    assert_pass_contract(Net(lambda x, holder: Gate.apply(x, holder.table), Positional()), PASS, video())
 
 
 class Streaming(nn.Module):
@@ -277,7 +278,7 @@ def test_an_unknown_operation_gathers_and_is_reported():
 
 @pytest.mark.ranks(2)
 def test_complex_values():
-    check_passes(Net(lambda x: (torch.complex(x, x.sin()).conj() * (1 + 2j)).imag), PASS, video())
+    assert_pass_contract(Net(lambda x: (torch.complex(x, x.sin()).conj() * (1 + 2j)).imag), PASS, video())
 
 
 class Foreign(nn.Module):

@@ -19,6 +19,7 @@ from surgery import apply_passes, register_attention, report, undo
 from surgery.comm import kernels
 from surgery.comm.agreement import gather_numbers
 from surgery.comm.group import Group
+from surgery.testing import assert_pass_contract
 
 HYBRID = ["ulysses", "ring"]
 each_way = pytest.mark.parametrize("passes", [["ulysses"], ["ring"], HYBRID], ids="+".join)
@@ -155,7 +156,7 @@ def test_random_attention(passes, world_size, trials):
 @pytest.mark.ranks(2, 4)
 @each_way
 def test_a_mask_stays_in_step_with_joined_tokens(passes):
-    check_passes(Joint(), passes, torch.randn(2, 12, 8), torch.randn(2, 8, 8), torch.tensor([2, 5]))
+    assert_pass_contract(Joint(), passes, (torch.randn(2, 12, 8), torch.randn(2, 8, 8), torch.tensor([2, 5])))
 
 
 @pytest.mark.ranks(3)
@@ -183,7 +184,7 @@ def test_hand_written_attention_beside_sdpa_is_exact(passes):
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("passes", ["ulysses", "ring"])
 def test_dropout_is_the_one_device_draw(passes):
-    check_passes(Block(Attention(6, 2, dropout_p=0.3, is_causal=True)), passes, torch.randn(2, 17, 8))
+    assert_pass_contract(Block(Attention(6, 2, dropout_p=0.3, is_causal=True)), passes, torch.randn(2, 17, 8))
 
 
 @pytest.mark.ranks(4)
@@ -276,7 +277,7 @@ def test_the_hybrids_axes():
 def test_subgroups_with_different_data(axis):
     model = Block(Attention())
     torch.manual_seed(rank() % 2)
-    check_passes(model, [axis], torch.randn(2, 9 + rank() % 2, 8), mesh={axis: 2, "data": 2})
+    assert_pass_contract(model, [axis], torch.randn(2, 9 + rank() % 2, 8), mesh={axis: 2, "data": 2})
 
 
 @pytest.mark.ranks(3)

@@ -19,6 +19,7 @@ import surgery
 from surgery._meta import stride_order
 from surgery.local.mosaic import Mosaic
 from surgery.local.tuning import Budget, tuned
+from surgery.testing import assert_pass_contract
 
 ONE_DEVICE = ["fold_upsample", "fold_padding", "chunk"]
 
@@ -339,7 +340,7 @@ class Residual(Net):
 
 @pytest.mark.ranks(2)
 def test_a_residual_from_the_input_is_no_fallback():
-    check_passes(Residual(None), ["vae_fast"], torch.randn(1, 4, 2, 3, 8))
+    assert_pass_contract(Residual(None), ["vae_fast"], torch.randn(1, 4, 2, 3, 8))
 
 
 @pytest.mark.ranks(2)

@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from surgery import apply_passes, parallel_vae_tile, report, undo
+from surgery.testing import assert_pass_contract
 from surgery.tiling.overlap import Overlap
 from surgery.tiling.schedule import balance, best_width
 
@@ -87,7 +88,7 @@ def test_a_cache_on_the_module(world_size):
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("mesh", [None, {"tile": 2, "width": 2}, {"tile": 4}, {"width": 4}], ids=str)
 def test_with_sharded_convolutions(mesh):
-    check_passes(Tiler(), ["patch_conv3d", "vae_tile"], latent(10), method="decode", mesh=mesh)
+    assert_pass_contract(Tiler(), ["patch_conv3d", "vae_tile"], latent(10), method="decode", mesh=mesh)
 
 
 @pytest.mark.ranks(2)
