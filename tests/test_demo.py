@@ -1,9 +1,11 @@
-"""The command line, the example and the notebook, as a user runs them."""
+"""The command line, the example and the notebooks, as a user runs them."""
 
 import re
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import nbformat
 import pytest
@@ -70,11 +72,25 @@ def test_the_example_under_torchrun(tmp_path):
     assert "tile=1 x width=2" in done.stdout and float(done.stdout.split()[-1]) < 1e-4
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
-def test_notebooks_run(path):
-    NotebookClient(nbformat.read(path, as_version=4), timeout=120).execute()
+def test_notebooks_run_in_fresh_kernels():
+    """Side by side, because each spends most of its time importing."""
+
+    def pictures(notebook):
+        outputs = (output for cell in notebook.cells for output in cell.get("outputs", ()))
+        return sum("image/png" in output.get("data", ()) for output in outputs)
+
+    def execute(path):
+        notebook = nbformat.read(path, as_version=4)
+        stored, client = pictures(notebook), NotebookClient(notebook, timeout=240)
+        kernel = client.create_kernel_manager()
+        kernel.transport, kernel.ip = "ipc", f"{sockets}/{path.stem}"  # no race for free ports
+        assert pictures(client.execute()) == stored > 0, path.name
+
+    with TemporaryDirectory() as sockets, ThreadPoolExecutor(3) as threads:
+        assert list(threads.map(execute, sorted(ROOT.glob("notebooks/*.ipynb"))))
 
 
 def test_the_core_imports_no_model_library():
-    code = "import sys, surgery; assert not {'diffusers', 'transformers'} & set(sys.modules)"
+    optional = {"diffusers", "transformers", "matplotlib", "pytest"}
+    code = f"import sys, surgery.cli, surgery.testing; assert not {optional} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
