@@ -137,7 +137,7 @@ class Relay(surgery.Pass):
             if group.size > 1:
                 dist.isend(x, group.ranks[(group.rank + 1) % group.size], group=group.handle).wait()
                 dist.recv(x, group.ranks[group.rank - 1], group=group.handle)
-            return x
+            return x.tolist() if group.size == 2 else x
 
         share = nn.Parameter(conv.weight.flatten()[:: group.size].clone())
         plan.configure("conv", lambda: setattr(conv, "weight", share))
@@ -145,10 +145,11 @@ class Relay(surgery.Pass):
 
 
 def test_a_pass_with_an_axis_and_messages_of_its_own():
-    forecast = plan(Then(None), Relay(), IMAGE, [3, 4], hardware=Hardware(**FAST_LINKS))
+    forecast = plan(Then(None), Relay(), IMAGE, [2, 3, 4], hardware=Hardware(**FAST_LINKS))
     assert [candidate.mesh for candidate in forecast.candidates] == [{"relay": 4}]
     assert {(r.weight_bytes, r.bytes_sent, r.bytes_received) for r in forecast.ranks} == {(44, 1024, 1024)}
-    assert forecast.refused == {"relay=3": "a relay can't have three"}
+    assert "the values that another rank sends" in forecast.refused["relay=2"]
+    assert forecast.refused["relay=3"] == "a relay can't have three"
     assert "can't have three" in repr(forecast)
 
 
@@ -208,8 +209,8 @@ OUTSIDE = torch.zeros(1)
     [
         (lambda x: x * x.max().item(), "needs the values"),
         (lambda x: x[x > 0], "needs the values"),
-        (lambda x: x.tolist(), "needs the values .* for tolist"),
-        (lambda x: torch.zeros(1).add_(x.sum()).numpy(), "needs the values .* for numpy"),
+        (lambda x: x.tolist(), "tolist needs the values"),
+        (lambda x: torch.zeros(1).add_(x.sum()).numpy(), "numpy needs the values"),
         (lambda x: OUTSIDE.add_(1), "writes to a tensor that is kept outside"),
         (lambda x: x @ x, "Expected size|reduction dim"),
     ],

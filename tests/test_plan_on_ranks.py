@@ -5,6 +5,7 @@ import platform
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from plan_models import Transformer, VideoDecoder
 from torch import nn
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry, sdpa_flop_count
 
@@ -58,9 +59,14 @@ def spying_on_collectives(sent):
     def all_reduce(tensor, group):
         sent.extend([-(-tensor.nbytes // group.size())] * 2 * (group.size() - 1))
 
-    def spied(spy, real, *args, **kwargs):
+    def spied(spy, real, *args, async_op=False, **kwargs):
+        """gloo's thread lets go of its tensors at no fixed time, so it is given copies that don't count."""
         spy(*args, **kwargs)
-        return real(*args, **kwargs)
+        with _disable_current_modes():
+            copies = [x.clone() if isinstance(x, torch.Tensor) else x for x in args]
+            real(*copies, **kwargs)
+            args[0].copy_(copies[0])
+        return SimpleNamespace(wait=bool, buffers=args)
 
     stack = ExitStack()
     for spy in all_to_all_single, broadcast, all_reduce:

@@ -21,13 +21,13 @@ class Simulation:
 
     Args:
         counts: Gets ``bytes_sent``, ``bytes_received``, ``messages_sent`` and ``messages_received``.
-        forget: Called with each tensor that another rank would have written to.
+        receive: Called with each tensor that another rank would have written to.
     """
 
     def __init__(
-        self, rank: int, world_size: int, counts: Counter[str], forget: Callable[[Tensor], None]
+        self, rank: int, world_size: int, counts: Counter[str], receive: Callable[[Tensor], None]
     ) -> None:
-        self.rank, self.world_size, self.counts, self.forget = rank, world_size, counts, forget
+        self.rank, self.world_size, self.counts, self.receive = rank, world_size, counts, receive
         self._groups: dict[tuple[int, ...], _ProcessGroup] = {}
         self._cleanup = ExitStack()
 
@@ -73,7 +73,7 @@ class _ProcessGroup:
     def all_to_all_single(
         self, inbox: Tensor, outbox: Tensor, incoming: list[int], outgoing: list[int], _: Any
     ) -> _Done:
-        self._world.forget(inbox)
+        self._world.receive(inbox)
         self._count(self._remote_bytes(outbox, outgoing), self._remote_bytes(inbox, incoming))
         return _Done([inbox, outbox])
 
@@ -81,7 +81,7 @@ class _ProcessGroup:
 
     def allreduce(self, tensors: list[Tensor], _: Any) -> _Done:
         """As a ring does it: twice round, with one share of the tensor in each message."""
-        self._world.forget(tensors[0])
+        self._world.receive(tensors[0])
         shares = [-(-tensors[0].nbytes // self._size)] * (2 * (self._size - 1))
         self._count(shares, shares)
         return _Done(tensors)
@@ -95,7 +95,7 @@ class _ProcessGroup:
         return _Done(tensors)
 
     def recv(self, tensors: list[Tensor], *_: Any) -> _Done:
-        self._world.forget(tensors[0])
+        self._world.receive(tensors[0])
         self._count([], [tensors[0].nbytes])
         return _Done(tensors)
 

@@ -8,7 +8,7 @@ autocast and no fused attention, and can't mix in small real tensors.
 import mmap
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import takewhile
@@ -21,8 +21,6 @@ from surgery._meta import Geometry
 from surgery._torch import forbid_writes
 from surgery.analysis.planning.units import quantity
 
-NO_VALUES = "it needs the values of a tensor whose shape alone is known"
-
 _MOST_REAL_FLOATS, _MOST_REAL_INTEGERS = 1 << 16, 1 << 20
 
 
@@ -34,6 +32,7 @@ class Allocation:
     nbytes: int
     hollow: bool
     watcher: weakref.ref[UntypedStorage]
+    received: bool = False
 
 
 class Peak(NamedTuple):
@@ -99,6 +98,20 @@ class Ledger:
         """Make ``tensor`` hollow, and with it all that share its storage."""
         if tensor.numel():
             self.writable(tensor).hollow = True
+
+    def receive(self, tensor: Tensor) -> None:
+        """As ``forget``, for what another rank would have written."""
+        if tensor.numel():
+            self.forget(tensor)
+            self.writable(tensor).received = True
+
+    def lacking(self, tensors: Iterable[Tensor], operation: object) -> RuntimeError:
+        """The error for an operation that needs the values of hollow tensors."""
+        if any(allocation and allocation.received for allocation in map(self.allocation_of, tensors)):
+            return RuntimeError(
+                "a pass needs the values that another rank sends, but one rank is played at a time"
+            )
+        return RuntimeError(f"{operation} needs the values of a tensor whose shape alone is known")
 
     def writable(self, tensor: Tensor) -> Allocation:
         if (allocation := self.allocation_of(tensor)) is None:

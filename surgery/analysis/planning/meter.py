@@ -19,7 +19,7 @@ from surgery._torch import (
 )
 from surgery._tree import map_operands, map_result, operands
 from surgery.analysis.planning.kernels import flops, workspace
-from surgery.analysis.planning.memory import NO_VALUES, Ledger, is_small
+from surgery.analysis.planning.memory import Ledger, is_small
 
 aten = torch.ops.aten
 
@@ -68,8 +68,11 @@ class Meter(TorchDispatchMode):
                 self.ledger.writable(tensor)
             return map_result(self.ledger.admit, op(*args, **kwargs))
 
-        if like is None:
-            like = _on_meta(op, args, kwargs)
+        if like is None and not _VALUE_TAGS.isdisjoint(op.tags):
+            raise self.ledger.lacking(tensors, op)
+        if like is None:  # it has no result, or else this raises with the cause
+            meta_args, meta_kwargs = map_operands(lambda tensor: Geometry.of(tensor).on_meta(), args, kwargs)
+            op(*meta_args, **meta_kwargs)
         for tensor in written:
             self.ledger.forget(tensor)
         if not returns_an_argument(op):
@@ -91,21 +94,10 @@ class ReadGuard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _DIRECT_READS and type(args[0]) in _PLAIN and self.ledger.is_hollow(args[0]):
-            raise RuntimeError(f"{NO_VALUES}, for {func.__name__}")
+            raise self.ledger.lacking(args[:1], func.__name__)
         return func(*args, **(kwargs or {}))
 
 
 @cache
 def _touches_no_values(op: OpOverload) -> bool:
     return op.is_view or op.overloadpacket in _UNDECLARED_VIEWS or torch.Tag.inplace_view in op.tags
-
-
-def _on_meta(op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    """The call that ``infer`` gave nothing for, to raise with the cause."""
-    args, kwargs = map_operands(lambda tensor: Geometry.of(tensor).on_meta(), args, kwargs)
-    try:
-        return op(*args, **kwargs)
-    except RuntimeError as error:
-        if _VALUE_TAGS.isdisjoint(op.tags):
-            raise
-        raise RuntimeError(f"{NO_VALUES}, for {op}") from error

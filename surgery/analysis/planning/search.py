@@ -49,6 +49,5 @@ class Search:
     def _extended(self, candidate: Candidate, ranks: Sequence[int]) -> Candidate:
         new, notes = zip(*(self.simulator.run(rank, candidate.world_size, candidate.mesh) for rank in ranks))
         costs = tuple(sorted((*candidate.ranks, *new), key=lambda cost: cost.rank))
-        return replace(
-            candidate, ranks=costs, notes=notes[0], estimate=self.hardware and self.hardware.estimate(costs)
-        )
+        estimate = self.hardware.estimate(costs) if self.hardware else None
+        return replace(candidate, ranks=costs, notes=notes[0], estimate=estimate)

@@ -47,7 +47,7 @@ class Simulator:
         """The rank's cost, and what the passes report of how they spread the call."""
         ledger, counts = Ledger(), Counter[str]()
         model, meter = twin(self.model, self._weights, ledger), Meter(ledger, counts)
-        with Simulation(rank, world_size, counts, ledger.forget).running(), _inference():
+        with Simulation(rank, world_size, counts, ledger.receive).running(), _inference():
             with meter, ReadGuard(ledger):
                 apply_passes(model, self.passes, mesh=mesh)
                 weight_bytes = _stored_bytes(model)
