@@ -9,6 +9,7 @@ from itertools import chain
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 
 from surgery import _tree
 from surgery.analysis.call import ModelCall
@@ -107,6 +108,11 @@ def as_module(model: Any) -> nn.Module:
         return model
     members = getattr(model, "__dict__", {}).items()
     return nn.ModuleDict({name: value for name, value in members if isinstance(value, nn.Module)})
+
+
+def watchable(model: Any) -> list[tuple[str, nn.Module]]:
+    """The modules that take hooks, by path."""
+    return [(path, m) for path, m in as_module(model).named_modules() if not isinstance(m, ScriptModule)]
 
 
 def _on_rank(function: Callable[[Trial], Any], trial: Trial) -> tuple[Any, str | None]:

@@ -9,7 +9,7 @@ from torch import nn
 from surgery._tree import find
 from surgery.analysis.call import ModelCall
 from surgery.analysis.pictures.canvas import color, literal, new_figure, require_matplotlib
-from surgery.analysis.trial import Trial, as_module
+from surgery.analysis.trial import Trial, watchable
 from surgery.analysis.verification.outcome import Mode, perform
 from surgery.api import Passes
 from surgery.comm.collectives import Interval, overlap
@@ -105,7 +105,7 @@ def _observe(trial: Trial) -> dict[_Cut, list[str]]:
         running.pop()
 
     model = trial.rewritten()
-    for path, module in as_module(model).named_modules():
+    for path, module in watchable(model):
         module.register_forward_pre_hook(partial(enter, path))
         module.register_forward_hook(leave, always_call=True)
     token = halo_observer.set(slide)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from surgery._torch import backward_id, without_dispatch_modes
 from surgery._tree import find
+from surgery.analysis.trial import watchable
 from surgery.analysis.verification.outcome import plain
 from surgery.comm.collectives import tracks_grad
 from surgery.tiling.phantom import Phantom
@@ -82,14 +83,13 @@ class _Alias(torch.autograd.Function):
 class Trace:
     """Records each call of the modules in ``model``; with ``backward``, their gradients instead."""
 
-    def __init__(self, model: nn.Module, backward: bool) -> None:
+    def __init__(self, model: Any, backward: bool) -> None:
         self.steps: list[_Step] = []
         self._backward, self._clock = backward, count()
-        for path, module in model.named_modules():
-            if not isinstance(module, torch.jit.ScriptModule):
-                running: list[_Step | None] = []
-                module.register_forward_pre_hook(partial(self._enter, path, running), with_kwargs=True)
-                module.register_forward_hook(partial(self._leave, running))
+        for path, module in watchable(model):
+            running: list[_Step | None] = []
+            module.register_forward_pre_hook(partial(self._enter, path, running), with_kwargs=True)
+            module.register_forward_hook(partial(self._leave, running))
 
     def _enter(self, path: str, running: list[_Step | None], _: nn.Module, args: Any, kwargs: Any) -> Any:
         tensors = {key: x for key, x in (*enumerate(args), *kwargs.items()) if isinstance(x, Tensor)}

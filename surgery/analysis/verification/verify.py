@@ -119,7 +119,7 @@ def _culprit(trial: Trial, mode: Mode, tolerance: Tolerance, wrong: list[Differe
         return buffer.name.rpartition(".")[0]
 
     def watched(model: Any) -> tuple[Trace, Outcome]:
-        trace = Trace(as_module(model), backward=not outputs)
+        trace = Trace(model, backward=not outputs)
         return trace, perform(trial, model, mode)
 
     original, expected = watched(trial.original())
