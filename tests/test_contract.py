@@ -144,11 +144,15 @@ def test_the_rule_in_the_manual():
 
 
 USERS_TESTS = """
-import pytest, torch.distributed as dist
+import pytest, torch, torch.distributed as dist
+
+@pytest.fixture
+def rank_context():
+    return torch.no_grad
 
 @pytest.mark.ranks(1)
 def test_passes(world_size):
-    assert dist.get_world_size() == world_size
+    assert dist.get_world_size() == world_size and not torch.is_grad_enabled()
 
 @pytest.mark.ranks(1)
 def test_fails():

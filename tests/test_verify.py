@@ -10,7 +10,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from vaes import build_tiled
 
 import surgery
 from surgery import verify
@@ -116,11 +115,19 @@ def test_a_small_error_is_traced_past_the_module_that_magnifies_it():
     assert verify(model, passes, torch.randn(8, 8), world_size=1).culprit == "1"
 
 
-def test_the_culprit_inside_tiles_that_are_cut_again():
-    model, latent = build_tiled("wan")
-    path = "decoder.up_blocks.0.resnets.1.conv2"
+class Tiled(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.before, self.decoder, self.after = nn.Conv2d(4, 4, 1), network(), nn.Tanh()
+
+    def decode(self, z):
+        return torch.cat([self.after(self.decoder(self.before(tile))) for tile in z.split(8, -1)], -1)
+
+
+@pytest.mark.parametrize("path", ["before", "decoder.1.conv", "after"])
+def test_the_culprit_in_and_around_tiles_that_are_cut_again(path):
     passes = ["patch_conv3d", "vae_tile", Tamper(path, lambda x: x * 1.1)]
-    result = verify(model, passes, latent[:, :, :2, :2, :8], method="decode", mesh={"tile": 2, "width": 2})
+    result = verify(Tiled().eval(), passes, image(), method="decode", mesh={"tile": 2, "width": 2})
     assert result.culprit == path and result.world_size == 4
     assert result.report.passes[1].last_call == "2 tiles on tile=2 x width=2"
 
@@ -177,6 +184,11 @@ def test_the_tolerance_suits_the_dtype(dtype, accepted, refused):
         return verify(model, [Tamper("", lambda y: y * (1 + error))], x, world_size=1, **options).ok
 
     assert agrees(accepted) and not agrees(refused) and agrees(refused, tolerance=2 * refused)
+
+
+@torch.inference_mode()
+def test_gradients_from_inside_inference_mode():
+    assert verify(network(), ["patch_conv3d"], image(), world_size=1, gradients=True)
 
 
 def test_autocast_reaches_the_ranks():

@@ -5,9 +5,11 @@ import math
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 from torch.jit import ScriptModule
 
@@ -20,6 +22,7 @@ from surgery.comm.launch import RankError
 from surgery.comm.mesh import MeshLike
 from surgery.comm.world import is_joined, join_if_launched, position
 from surgery.registry.compose import resolve
+from surgery.rewrite.edits import Wrap
 from surgery.rewrite.history import all_steps
 
 T = TypeVar("T")
@@ -94,7 +97,8 @@ class Trial:
             sizes = self.mesh.values()
             world_size = math.prod(sizes) if all(type(n) is int and n > 0 for n in sizes) else 1
         if is_joined() or world_size == 1:
-            return [function(self)]
+            with torch.inference_mode(False):  # copies made in it could have no gradients
+                return [function(self)]
         answers = run(_on_rank, function, self, world_size=world_size)
         for rank, (result, refusal) in enumerate(answers):
             if refusal:
@@ -110,9 +114,14 @@ def as_module(model: Any) -> nn.Module:
     return nn.ModuleDict({name: value for name, value in members if isinstance(value, nn.Module)})
 
 
-def watchable(model: Any) -> list[tuple[str, nn.Module]]:
-    """The modules that take hooks, by path."""
-    return [(path, m) for path, m in as_module(model).named_modules() if not isinstance(m, ScriptModule)]
+def watch(model: Any, watcher: Callable[..., Any]) -> None:
+    """From now on, each module's ``forward`` runs as ``watcher(path, forward, *args, **kwargs)``.
+
+    Hooks would not do: they switch fused paths off, and a pass may fire them where no call is made.
+    """
+    for path, module in as_module(model).named_modules():
+        if not isinstance(module, ScriptModule):
+            Wrap(module, "forward", partial(watcher, path)).apply()
 
 
 def _on_rank(function: Callable[[Trial], Any], trial: Trial) -> tuple[Any, str | None]:

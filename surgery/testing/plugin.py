@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -24,6 +25,12 @@ def world_size() -> int:
     return 1
 
 
+@pytest.fixture(autouse=True)
+def rank_context() -> Callable[[], AbstractContextManager[Any]]:
+    """Makes the context in which each rank runs a test's body. Override it to set a rank up."""
+    return nullcontext
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "ranks(*sizes): run the test on every rank of a job of each size")
 
@@ -42,7 +49,9 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     test, values = pyfuncitem.obj, dict[str, Any](pyfuncitem.funcargs)
     arguments = {name: values[name] for name in inspect.signature(test).parameters if name in values}
     try:
-        skips = values["pool"].run(_seeded, partial(test, **arguments), world_size=values["world_size"])
+        skips = values["pool"].run(
+            _seeded, partial(test, **arguments), values["rank_context"], world_size=values["world_size"]
+        )
     except RankError as error:
         raise error.with_traceback(None) from None  # the rank's traceback is the one to read
     if reason := next(filter(None, skips), None):
@@ -50,11 +59,12 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     return True
 
 
-def _seeded(test: Callable[[], object]) -> str | None:
+def _seeded(test: Callable[[], object], context: Callable[[], AbstractContextManager[Any]]) -> str | None:
     """Returns why the test skipped itself, if it did."""
     torch.manual_seed(0)
     try:
-        test()
+        with context():
+            test()
     except pytest.skip.Exception as skipped:
         return str(skipped) or "skipped on a rank"
     return None

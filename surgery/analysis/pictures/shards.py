@@ -1,15 +1,12 @@
 """How activations are cut, and what each rank reads of its neighbours'."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
-
-from torch import nn
 
 from surgery._tree import find
 from surgery.analysis.call import ModelCall
 from surgery.analysis.pictures.canvas import color, literal, new_figure, require_matplotlib
-from surgery.analysis.trial import Trial, watchable
+from surgery.analysis.trial import Trial, watch
 from surgery.analysis.verification.outcome import Mode, perform
 from surgery.api import Passes
 from surgery.comm.collectives import Interval, overlap
@@ -96,18 +93,17 @@ def _observe(trial: Trial) -> dict[_Cut, list[str]]:
         windowed.add(running[-1])
         record(layout, wanted)
 
-    def enter(path: str, *_: Any) -> None:
+    def call(path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         running.append(path)
+        try:
+            result = forward(*args, **kwargs)
+            for x in () if path in windowed else find(ShardedTensor, result):
+                record(x.cut, x.cut.intervals)
+            return result
+        finally:
+            running.pop()
 
-    def leave(module: nn.Module, args: Any, output: Any) -> None:
-        for x in () if running[-1] in windowed else find(ShardedTensor, output):
-            record(x.cut, x.cut.intervals)
-        running.pop()
-
-    model = trial.rewritten()
-    for path, module in watchable(model):
-        module.register_forward_pre_hook(partial(enter, path))
-        module.register_forward_hook(leave, always_call=True)
+    watch(model := trial.rewritten(), call)
     token = halo_observer.set(slide)
     try:
         perform(trial, model, Mode(gradients=False, autocast=None))

@@ -6,7 +6,7 @@ or make them several times. So a module that merely passes an error on is never 
 
 import math
 from collections import defaultdict
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -17,10 +17,10 @@ from torch import Tensor, nn
 
 from surgery._torch import backward_id, without_dispatch_modes
 from surgery._tree import find
-from surgery.analysis.trial import watchable
+from surgery.analysis.trial import watch
 from surgery.analysis.verification.outcome import plain
 from surgery.comm.collectives import tracks_grad
-from surgery.tiling.phantom import Phantom
+from surgery.sharding.tensor import DistributedTensor
 
 # A prime, so that no dim of a tensor lines up with it.
 _SKETCH_SIZE = 8191
@@ -86,38 +86,36 @@ class Trace:
     def __init__(self, model: Any, backward: bool) -> None:
         self.steps: list[_Step] = []
         self._backward, self._clock = backward, count()
-        for path, module in watchable(model):
-            running: list[_Step | None] = []
-            module.register_forward_pre_hook(partial(self._enter, path, running), with_kwargs=True)
-            module.register_forward_hook(partial(self._leave, running))
+        watch(model, self._call)
 
-    def _enter(self, path: str, running: list[_Step | None], _: nn.Module, args: Any, kwargs: Any) -> Any:
-        tensors = {key: x for key, x in (*enumerate(args), *kwargs.items()) if isinstance(x, Tensor)}
-        if backward_id() != -1 or not _have_values(tensors.values()):
-            running.append(None)
-            return None
-        running.append(step := _Step(path, _sketches(tensors.items())))
-        if not self._backward:
-            return None
-        aliases = {id(x): _Alias.apply(x) for x in tensors.values() if tracks_grad(x)}
-        for key, x in tensors.items():
+    def _call(self, path: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        inputs = {key: x for key, x in (*enumerate(args), *kwargs.items()) if isinstance(x, Tensor)}
+        if backward_id() != -1 or not _have_values(inputs.values()):
+            return forward(*args, **kwargs)
+        step = _Step(path, _sketches(inputs.items()))
+        aliases = self._aliases(step, inputs) if self._backward else {}
+        result = forward(
+            *(aliases.get(id(x), x) for x in args), **{k: aliases.get(id(x), x) for k, x in kwargs.items()}
+        )
+        if _have_values(outputs := list(find(Tensor, result))):
+            self.steps.append(step)
+            if self._backward:
+                self._await_gradients(step, outputs)
+            else:
+                step.gave, step.time = _sketches(enumerate(outputs)), next(self._clock)
+        return result
+
+    def _aliases(self, step: _Step, inputs: dict[Any, Tensor]) -> dict[int, Tensor]:
+        aliases = {id(x): _Alias.apply(x) for x in inputs.values() if tracks_grad(x)}
+        for key, x in inputs.items():
             if id(x) in aliases:
                 aliases[id(x)].register_hook(partial(self._gradient_left, step, key))
             else:
                 step.excused.add(key)
-        return tuple(aliases.get(id(x), x) for x in args), {
-            k: aliases.get(id(x), x) for k, x in kwargs.items()
-        }
+        return aliases
 
-    def _leave(self, running: list[_Step | None], _: nn.Module, args: Any, output: Any) -> None:
-        tensors = list(find(Tensor, output))
-        if (step := running.pop()) is None or not _have_values(tensors):
-            return
-        self.steps.append(step)
-        if not self._backward:
-            step.gave, step.time = _sketches(enumerate(tensors)), next(self._clock)
-            return
-        for index, x in enumerate(tensors):
+    def _await_gradients(self, step: _Step, outputs: list[Tensor]) -> None:
+        for index, x in enumerate(outputs):
             if tracks_grad(x):
                 x.register_hook(partial(self._gradient_arrived, step, ("gradient", index)))
             else:  # no gradient will arrive, and if this module cut it off, none will leave
@@ -174,7 +172,12 @@ def _error(actual: dict[Any, _Sketch], expected: dict[Any, _Sketch], excused: Co
 
 
 def _have_values(tensors: Iterable[Tensor]) -> bool:
-    return not any(isinstance(x, Phantom) or x.is_meta or x.is_nested for x in tensors)
+    """Any other subclass may stand for what another rank computes, and must not even be asked."""
+    return all(
+        (type(x) in (Tensor, nn.Parameter) or isinstance(x, DistributedTensor) or hasattr(x, "placements"))
+        and not (x.is_meta or x.is_nested)
+        for x in tensors
+    )
 
 
 def _sketches(tensors: Iterable[tuple[Any, Tensor]]) -> dict[Any, _Sketch]:
