@@ -1,8 +1,12 @@
 """Rewrite PyTorch modules so that unmodified models run across several devices."""
 
-from surgery import fx, passes
+from surgery import fx, passes, plot
+from surgery.analysis.planning import Hardware, plan
+from surgery.analysis.running import run
+from surgery.analysis.verification.verify import verify
 from surgery.api import apply_passes, parallel_vae_tile, report, undo
 from surgery.checkpoint import empty_weights, load_checkpoint, save_checkpoint
+from surgery.comm.launch import RankError, RankPool
 from surgery.comm.topology import Topology
 from surgery.comm.world import init
 from surgery.layers.conv import PatchConv3d
@@ -14,9 +18,12 @@ from surgery.rewrite.plan import Plan
 from surgery.sharding.attention.foreign import register_attention
 
 __all__ = [
+    "Hardware",
     "Pass",
     "PatchConv3d",
     "Plan",
+    "RankError",
+    "RankPool",
     "Recipe",
     "ReshardLayer",
     "Topology",
@@ -32,11 +39,15 @@ __all__ = [
     "parallel_vae_tile",
     "passes",
     "pipeline_step",
+    "plan",
+    "plot",
     "register_attention",
     "register_pass",
     "report",
+    "run",
     "save_checkpoint",
     "split_sequence",
     "stage_of",
     "undo",
+    "verify",
 ]

@@ -14,7 +14,7 @@ from surgery._tree import find
 from surgery.comm.collectives import all_gather, broadcast, fetch
 from surgery.comm.device import default_generators
 from surgery.comm.group import Group
-
+from surgery.comm.simulation import simulation
 
 # The calls that drew noise, after which this rank got its own stream back.
 _hidden_draws = Counter[str]()
@@ -77,7 +77,8 @@ def noise_mark(generators: Sequence[torch.Generator]) -> tuple[int, int]:
 
 def gather_numbers(numbers: Sequence[int], group: Group) -> list[list[int]]:
     """Each rank's ``numbers``, of which all have equally many."""
-    return all_gather(torch.tensor(numbers, dtype=torch.int64, device="cpu"), group).tolist()
+    gathered = all_gather(torch.tensor(numbers, dtype=torch.int64, device="cpu"), group)
+    return [list(numbers)] * group.size if simulation() else gathered.tolist()  # simulated ranks agree
 
 
 def gather_text(text: str, group: Group) -> list[str]:
@@ -86,7 +87,8 @@ def gather_text(text: str, group: Group) -> list[str]:
     bounds = [0, *accumulate(length for (length,) in gather_numbers([len(data)], group))]
     local = torch.tensor(list(data), dtype=torch.uint8, device="cpu")
     have = list(pairwise(bounds))
-    joined = bytes(fetch(local, 0, have, [(0, bounds[-1])] * group.size, group).tolist())
+    gathered = fetch(local, 0, have, [(0, bounds[-1])] * group.size, group)
+    joined = data * group.size if simulation() else bytes(gathered.tolist())
     return [joined[start:stop].decode() for start, stop in have]
 
 

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from surgery._torch import group_timeout
 from surgery.comm.device import backend_sums, current_device
+from surgery.comm.simulation import simulation
 from surgery.comm.world import join_if_launched, position
 
 Ranks = tuple[int, ...]
@@ -95,6 +96,8 @@ class Group:
         mine = next(part for part in parts if me in part)
         if len(mine) == 1:
             return Group.alone()
+        if simulated := simulation():
+            return Group(mine, mine.index(me), simulated.process_group(mine))
         made = _made.setdefault(dist.group.WORLD, {})
         if (channel, parts) not in made:
             timeout = group_timeout(dist.group.WORLD, _wire_device(None, torch.device("cpu")))

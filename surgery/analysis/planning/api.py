@@ -1,0 +1,69 @@
+"""Pricing a job before it runs."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+from surgery.analysis.call import ModelCall
+from surgery.analysis.planning import meshes
+from surgery.analysis.planning.costs import Candidate
+from surgery.analysis.planning.forecast import Forecast
+from surgery.analysis.planning.hardware import Hardware
+from surgery.analysis.planning.search import Search
+from surgery.analysis.planning.simulate import Simulator
+from surgery.api import Passes
+from surgery.registry.compose import resolve
+from surgery.registry.names import name_of
+from surgery.rewrite import history
+
+
+def plan(
+    model: Any,
+    passes: Passes | Mapping[str, Passes],
+    inputs: Any,
+    world_size: int | Sequence[int] | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    method: str = "forward",
+    mesh: Mapping[str, int] | Sequence[Mapping[str, int]] | None = None,
+    hardware: Hardware | None = None,
+    ranks: Sequence[int] | Literal["all"] | None = None,
+) -> Forecast:
+    """Count what each rank would compute, hold and send in one call without gradients.
+
+    It needs no weights and starts no ranks: the model and the inputs may be on the meta device.
+    Neither is changed.
+
+    Args:
+        model: As for ``apply_passes``.
+        passes: As for ``apply_passes``.
+        inputs: A tuple of arguments, a dict of keyword arguments, or the one argument.
+        world_size: The number of ranks, or several to compare.
+        kwargs: Further keyword arguments for the call.
+        method: The dotted path of the method to call, such as ``"decode"``.
+        mesh: Sizes by axis, or several meshes to compare. Default: with ``hardware``, every mesh over
+            the passes' axes; without, the passes share out the ranks.
+        hardware: With it, times are modelled and the meshes are ranked.
+        ranks: Those to simulate; negative ones count from the end. Default: all of up to 4, and
+            otherwise the first two and the last, or only the second of a mesh that is not the best.
+    """
+    if hardware is not None and not isinstance(hardware, Hardware):
+        raise TypeError(f"hardware must be a surgery.Hardware(memory=, speed=, bandwidth=), not {hardware!r}")
+    if spread := [name_of(step.applied) for _, step in history.all_steps(model) if step.applied.axes]:
+        raise ValueError(f"the model is already rewritten by {spread[0]}: call surgery.undo(model) first")
+    by_path = passes if isinstance(passes, Mapping) else {"": passes}
+    instances = {path: resolve(items) for path, items in by_path.items()}
+    flat = [instance for listed in instances.values() for instance in listed]
+    layouts = meshes.layouts(world_size, mesh, meshes.axes_of(flat), search=hardware is not None)
+    samples = {size: meshes.checked_ranks(ranks, size) for size in layouts}
+    call = ModelCall.of(inputs, kwargs, method)
+    call.target(model)
+
+    search = Search(Simulator(model, instances, call), hardware)
+    for size, sizes in layouts.items():
+        search.add(size, sizes, samples[size])
+    if not search.candidates:
+        raise next(iter(search.failures.values()))
+    title = f"{type(model).__name__}.{method} with {', '.join(map(name_of, flat))}"
+    candidates = tuple(sorted(search.candidates, key=Candidate.preference))
+    refused = {name: str(error) for name, error in search.failures.items()}
+    return Forecast(title, hardware, search.alone, candidates, refused)

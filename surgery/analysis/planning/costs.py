@@ -1,0 +1,83 @@
+"""The figures of a plan. ``RankCost`` is counted, and ``Estimate`` is modelled."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from surgery.analysis.text import counted
+
+
+@dataclass(frozen=True)
+class RankCost:
+    """What one rank computes, holds and sends in one call."""
+
+    rank: int
+    weight_bytes: int
+    #: The most that all other tensors take at once, inputs and results included.
+    peak_activation_bytes: int
+    #: How far the kernels' own buffers raise that peak. It alone is modelled.
+    workspace_bytes: int
+    #: (Module path, operation) -> how often the rank gathers for lack of a rule.
+    gathers: Counter[tuple[str, str]]
+    flops: int = 0
+    bytes_sent: int = 0
+    messages_sent: int = 0
+    bytes_received: int = 0
+    messages_received: int = 0
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.weight_bytes + self.peak_activation_bytes + self.workspace_bytes
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The slowest rank's time on some hardware, and whether every rank's tensors fit."""
+
+    compute_seconds: float
+    communication_seconds: float
+    fits: bool
+
+    @property
+    def seconds(self) -> float:
+        return self.compute_seconds + self.communication_seconds
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One way to run the job."""
+
+    world_size: int
+    #: For ``apply_passes``. None if the passes share out the ranks.
+    mesh: dict[str, int] | None
+    #: The ranks that were simulated, which may be a sample.
+    ranks: tuple[RankCost, ...] = ()
+    #: What the passes report of how they spread the call.
+    notes: tuple[str, ...] = ()
+    estimate: Estimate | None = None
+
+    @property
+    def gathers(self) -> Counter[tuple[str, str]]:
+        """For each fallback, the most times that any rank takes it."""
+        most = Counter[tuple[str, str]]()
+        for rank in self.ranks:
+            most |= rank.gathers
+        return most
+
+    def most(self, figure: str) -> int:
+        """The largest value on any rank of an attribute of ``RankCost``."""
+        return max(int(getattr(rank, figure)) for rank in self.ranks)
+
+    def preference(self) -> tuple[float, ...]:
+        """A key that puts those that fit first, by time, and then the others by memory."""
+        if self.estimate is None:
+            return ()
+        return 0 if self.estimate.fits else self.most("peak_bytes"), self.estimate.seconds
+
+    def __str__(self) -> str:
+        return mesh_name(self.world_size, self.mesh)
+
+
+def mesh_name(world_size: int, mesh: dict[str, int] | None) -> str:
+    if mesh is None or world_size == 1:
+        return counted(world_size, "device")
+    return " x ".join(f"{axis}={size}" for axis, size in mesh.items())

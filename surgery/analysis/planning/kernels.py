@@ -1,0 +1,44 @@
+"""What one kernel costs."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import flop_registry
+
+from surgery._torch import OpOverload, named_arguments, suggest_memory_format
+
+_ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+
+
+def flops(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
+    """Two for each multiply-add of a convolution, a matrix product or an attention. Others have none."""
+    if op is _ATTENTION:
+        return _attention_flops(**named_arguments(op, args, kwargs))
+    if formula := flop_registry.get(op.overloadpacket):
+        return int(formula(*args, **kwargs, out_val=result))
+    return 0
+
+
+def workspace(op: OpOverload, args: tuple[Any, ...], result: Any) -> int:
+    """An estimate of the bytes that a kernel holds for a moment beside its operands and its result.
+
+    Unless it is channels-last or pointwise, oneDNN copies a convolution's operands into a layout of its
+    own, and then the result out of it.
+    """
+    if op is not torch.ops.aten.convolution.default:
+        return 0
+    x, weight = args[:2]
+    if weight.shape[2:].numel() == 1 or suggest_memory_format(x) != torch.contiguous_format:
+        return 0
+    return int(max(x.nbytes + weight.nbytes, result.nbytes))
+
+
+def _attention_flops(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, **_: Any) -> int:
+    """The kernels skip the scores above the diagonal, which torch's own formula would count."""
+    queries, keys = query.size(-2), key.size(-2)
+    scores = queries * keys
+    if is_causal:
+        side = min(queries, keys)
+        scores = side * (side + 1) // 2 + (queries - side) * keys
+    return 2 * query.shape[:-2].numel() * scores * (query.size(-1) + value.size(-1))

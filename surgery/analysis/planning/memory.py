@@ -1,0 +1,145 @@
+"""Hollow tensors, and the account of the memory that they would take.
+
+A hollow tensor is a plain host tensor whose storage has a size and takes no memory. Its geometry comes
+from a meta kernel. It is no meta tensor itself because a model can tell: on that device it has no
+autocast and no fused attention, and can't mix in small real tensors.
+"""
+
+import mmap
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import takewhile
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from surgery._meta import Geometry
+from surgery._torch import forbid_writes
+from surgery.analysis.planning.units import quantity
+
+_MOST_REAL_FLOATS, _MOST_REAL_INTEGERS = 1 << 16, 1 << 20
+
+
+@dataclass(eq=False)
+class Allocation:
+    """One storage. Later ones have higher numbers."""
+
+    number: int
+    nbytes: int
+    hollow: bool
+    watcher: weakref.ref[UntypedStorage]
+    received: bool = False
+
+
+class Peak(NamedTuple):
+    """The most bytes in use at once."""
+
+    tensors: int = 0
+    with_workspace: int = 0
+
+    def shifted(self, nbytes: int) -> "Peak":
+        return Peak(self.tensors + nbytes, self.with_workspace + nbytes)
+
+    def joined(self, other: "Peak") -> "Peak":
+        return Peak(*map(max, self, other))
+
+
+class Ledger:
+    """Knows every storage of a simulation while it lives, and the most bytes that they took at once."""
+
+    def __init__(self) -> None:
+        self.live, self.peak, self.count = 0, Peak(), 0
+        self._allocations: dict[int, Allocation] = {}
+
+    def allocation_of(self, tensor: Tensor) -> Allocation | None:
+        """None for a tensor from outside the simulation."""
+        return self._allocations.get(id(tensor.untyped_storage()))
+
+    def is_hollow(self, tensor: Tensor) -> bool:
+        return (allocation := self.allocation_of(tensor)) is not None and allocation.hollow
+
+    def since(self, count: int) -> Iterator[Allocation]:
+        """The live allocations that were made after the first ``count``."""
+        return takewhile(lambda made: made.number > count, reversed(list(self._allocations.values())))
+
+    def admit(self, tensor: Tensor, hollow: bool = False) -> Tensor:
+        """Count the storage of ``tensor``, unless it is counted already."""
+        storage = tensor.untyped_storage()
+        if (key := id(storage)) not in self._allocations:
+            self.count += 1
+            watcher = weakref.ref(storage, partial(self._release, key))
+            self._allocations[key] = Allocation(self.count, storage.nbytes(), hollow, watcher)
+            self.live += storage.nbytes()
+            self.note_peak()
+        return tensor
+
+    def note_peak(self, workspace: int = 0) -> None:
+        self.peak = self.peak.joined(Peak(self.live, self.live + workspace))
+
+    def restart_peak(self) -> int:
+        """Returns the bytes in use now."""
+        self.peak = Peak(self.live, self.live)
+        return self.live
+
+    def hollow(self, like: Tensor) -> Tensor:
+        """A new hollow tensor with the geometry and the storage size of the meta tensor ``like``."""
+        nbytes = like.untyped_storage().nbytes()
+        if not nbytes:
+            return self.admit(on_storage(UntypedStorage(device="cpu"), Geometry.of(like)))
+        tensor = on_storage(_zero_pages(nbytes.bit_length())[:nbytes], Geometry.of(like))
+        forbid_writes(tensor)
+        return self.admit(tensor, hollow=True)
+
+    def forget(self, tensor: Tensor) -> None:
+        """Make ``tensor`` hollow, and with it all that share its storage."""
+        if tensor.numel():
+            self.writable(tensor).hollow = True
+
+    def receive(self, tensor: Tensor) -> None:
+        """As ``forget``, for what another rank would have written."""
+        if tensor.numel():
+            self.forget(tensor)
+            self.writable(tensor).received = True
+
+    def lacking(self, tensors: Iterable[Tensor], operation: object) -> RuntimeError:
+        """The error for an operation that needs the values of hollow tensors."""
+        if any(allocation and allocation.received for allocation in map(self.allocation_of, tensors)):
+            return RuntimeError(
+                "a pass needs the values that another rank sends, but one rank is played at a time"
+            )
+        return RuntimeError(f"{operation} needs the values of a tensor whose shape alone is known")
+
+    def writable(self, tensor: Tensor) -> Allocation:
+        if (allocation := self.allocation_of(tensor)) is None:
+            raise RuntimeError("it writes to a tensor that is kept outside the model and its inputs")
+        return allocation
+
+    def _release(self, key: int, _: Any) -> None:
+        self.live -= self._allocations.pop(key).nbytes
+
+
+def is_small(tensor: Tensor) -> bool:
+    """Whether it may keep its values, so that code can branch on a mask or on positions."""
+    inexact = tensor.dtype.is_floating_point or tensor.dtype.is_complex
+    return tensor.numel() <= (_MOST_REAL_FLOATS if inexact else _MOST_REAL_INTEGERS)
+
+
+def on_storage(storage: UntypedStorage, geometry: Geometry) -> Tensor:
+    shape, stride, offset, dtype = geometry
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, stride)
+
+
+@cache
+def _zero_pages(bits: int) -> UntypedStorage:
+    """Addresses with no memory behind them. Unlike at a null pointer, a debugger that reads there is safe."""
+    try:
+        pages = mmap.mmap(-1, 1 << bits, flags=mmap.MAP_PRIVATE, prot=mmap.PROT_READ)
+    except (OSError, OverflowError) as error:
+        raise ValueError(f"a tensor of over {quantity(1 << bits - 1, 'B')} is too large to plan") from error
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that they are not writable
+        return torch.frombuffer(pages, dtype=torch.uint8).untyped_storage()

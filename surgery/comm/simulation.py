@@ -1,0 +1,113 @@
+"""Playing one rank of a job whose other ranks don't exist."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from surgery._torch import register_group
+
+_current: ContextVar["Simulation | None"] = ContextVar("simulation", default=None)
+
+#: The simulation that this thread is in, if any.
+simulation = _current.get
+
+
+class Simulation:
+    """Rank ``rank`` of ``world_size``. Its process groups send nothing, and count what they would.
+
+    Args:
+        counts: Gets ``bytes_sent``, ``bytes_received``, ``messages_sent`` and ``messages_received``.
+        receive: Called with each tensor that another rank would have written to.
+    """
+
+    def __init__(
+        self, rank: int, world_size: int, counts: Counter[str], receive: Callable[[Tensor], None]
+    ) -> None:
+        self.rank, self.world_size, self.counts, self.receive = rank, world_size, counts, receive
+        self._groups: dict[tuple[int, ...], _ProcessGroup] = {}
+        self._cleanup = ExitStack()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Inside, this is the job, whatever job the process has joined."""
+        with self._cleanup:
+            self._cleanup.callback(_current.reset, _current.set(self))
+            yield
+
+    def process_group(self, ranks: tuple[int, ...]) -> Any:
+        if ranks not in self._groups:
+            group = self._groups[ranks] = _ProcessGroup(self, ranks.index(self.rank), len(ranks))
+            self._cleanup.callback(register_group(group, ranks, "cpu:simulated"))
+        return self._groups[ranks]
+
+
+class _Done:
+    """Like real work, it keeps its buffers alive."""
+
+    def __init__(self, buffers: Sequence[Tensor]) -> None:
+        self._buffers = buffers
+
+    def wait(self, *_: Any) -> bool:
+        return True
+
+    def is_completed(self) -> bool:
+        return True
+
+
+class _ProcessGroup:
+    """The methods of a process group that ``torch.distributed`` calls for this package."""
+
+    def __init__(self, world: Simulation, rank: int, size: int) -> None:
+        self._world, self._rank, self._size = world, rank, size
+
+    def rank(self) -> int:
+        return self._rank
+
+    def size(self) -> int:
+        return self._size
+
+    def all_to_all_single(
+        self, inbox: Tensor, outbox: Tensor, incoming: list[int], outgoing: list[int], _: Any
+    ) -> _Done:
+        self._world.receive(inbox)
+        self._count(self._remote_bytes(outbox, outgoing), self._remote_bytes(inbox, incoming))
+        return _Done([inbox, outbox])
+
+    alltoall_base = all_to_all_single  # its name in earlier releases of torch
+
+    def allreduce(self, tensors: list[Tensor], _: Any) -> _Done:
+        """As a ring does it: twice round, with one share of the tensor in each message."""
+        self._world.receive(tensors[0])
+        shares = [-(-tensors[0].nbytes // self._size)] * (2 * (self._size - 1))
+        self._count(shares, shares)
+        return _Done(tensors)
+
+    def broadcast(self, tensors: list[Tensor], options: Any) -> _Done:
+        """As one message, since the backends relay it."""
+        return self.send(tensors) if options.rootRank == self._rank else self.recv(tensors)
+
+    def send(self, tensors: list[Tensor], *_: Any) -> _Done:
+        self._count([tensors[0].nbytes], [])
+        return _Done(tensors)
+
+    def recv(self, tensors: list[Tensor], *_: Any) -> _Done:
+        self._world.receive(tensors[0])
+        self._count([], [tensors[0].nbytes])
+        return _Done(tensors)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"a simulated process group has no {name}")
+
+    def _remote_bytes(self, tensor: Tensor, rows: list[int]) -> list[int]:
+        rows = rows or [len(tensor) // self._size] * self._size
+        row_bytes = tensor.nbytes // max(len(tensor), 1)
+        return [count * row_bytes for rank, count in enumerate(rows) if count and rank != self._rank]
+
+    def _count(self, sent: Sequence[int], received: Sequence[int]) -> None:
+        for direction, sizes in ("sent", sent), ("received", received):
+            self._world.counts[f"bytes_{direction}"] += sum(sizes)
+            self._world.counts[f"messages_{direction}"] += sum(map(bool, sizes))
