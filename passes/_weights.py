@@ -5,6 +5,7 @@ from collections import defaultdict
 from torch import Tensor, nn
 
 from surgery.comm.group import Group
+from surgery.rewrite.edits import Wrap
 from surgery.rewrite.paths import join
 from surgery.rewrite.plan import Plan
 from surgery.sharding.context import Context
@@ -22,6 +23,14 @@ def users_of(model: nn.Module) -> dict[int, set[nn.Module]]:
     return users
 
 
+def _is_offloaded(module: nn.Module, weight: Tensor) -> bool:
+    """Whether another library's wrapper puts the weight in place for each call."""
+    forward = vars(module).get("forward")
+    while isinstance(forward, Wrap):
+        forward = forward.__wrapped__
+    return weight.is_meta and forward is not None and getattr(forward, "__self__", None) is not module
+
+
 def clash(weight: Tensor, group: Group) -> str | None:
     """Why ``group`` can't cut a weight that other passes may have cut, if there is a reason."""
     others = (cut.group for cut in cuts_of(weight))
@@ -34,5 +43,8 @@ def split(plan: Plan, path: str, name: str, layout: Layout, context: Context, te
     """Add the edit that splits the weight ``name`` of the module at ``path``. One rank needs none."""
     if layout.group.size > 1:
         owner, _, attribute = join(path, name).rpartition(".")
-        edit = Split(plan.model.get_submodule(owner), attribute, join(path, name), layout, context)
+        module = plan.model.get_submodule(owner)
+        if _is_offloaded(module, getattr(module, attribute)):
+            raise ValueError(f"{join(path, name)} is offloaded, so {plan.report.name} can't split it")
+        edit = Split(module, attribute, join(path, name), layout, context)
         plan.edit(path, edit, text)

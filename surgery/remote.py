@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from surgery._scopes import setting
-from surgery._torch import become
+from surgery._torch import become, uncompiled
 from surgery._tree import find
 from surgery.comm.agreement import generators_of, lockstep
 from surgery.comm.collectives import tracks_grad
@@ -47,6 +47,7 @@ class RunOn:
     _promised: list[Pending] = field(default_factory=list)
     _awaited: list[Tensor] = field(default_factory=list)
 
+    @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (outer := _running_on.get()) == self.ranks:
             return method(*args, **kwargs)

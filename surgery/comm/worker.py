@@ -12,6 +12,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any, Literal, NamedTuple
 
@@ -76,6 +77,9 @@ def serve() -> None:
             pipe.send(message)
 
     del sys.argv[1:]
+    # gloo's thread spins on a lock of the thread that it has just preempted. Batch threads don't preempt.
+    with suppress(AttributeError, OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.set_inheritable(pipe.fileno(), False)
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):

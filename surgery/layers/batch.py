@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from surgery._torch import uncompiled
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
 from surgery.sharding.pieces import cut_evenly
@@ -62,6 +63,7 @@ class ShardBatch:
     context: Context
     boundary: Boundary
 
+    @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (group := active_group(AXIS)) is None:
             return self.boundary(partial(self, method), *args, **kwargs)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from surgery._names import unknown
-from surgery._torch import HOOK_ATTRIBUTES, MEMBER_ATTRIBUTES
+from surgery._torch import HOOK_ATTRIBUTES, MEMBER_ATTRIBUTES, uncompiled
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
@@ -118,6 +118,7 @@ class PatchConv3d(PatchConv, nn.Conv3d):
         return twin
 
 
+@uncompiled
 def run_sharded(conv: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call ``forward`` with its first tensor argument cut as ``conv`` wants it."""
     sharding, spatial_dims = conv.sharding, len(conv.kernel_size)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from surgery._snapshot import Snapshot
-from surgery._torch import become, make_wrapper, without_torch_function, write_count
+from surgery._torch import become, make_wrapper, uncompiled, without_torch_function, write_count
 from surgery._tree import find, map_operands
 from surgery.comm.agreement import gather_text, generators_of, lockstep, noise_mark
 from surgery.comm.group import Group
@@ -101,6 +101,7 @@ class TakeTurns:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_outlines": {}, "_leads": {}, "_latest": None, "_open": []}
 
+    @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.group.size == 1 or AXIS in open_regions():
             return method(*args, **kwargs)

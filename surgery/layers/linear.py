@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surgery._torch import backward_id
+from surgery._torch import backward_id, uncompiled
 from surgery._tree import operands
 from surgery.rewrite.report import PassReport
 from surgery.sharding.advice import Advice
@@ -43,6 +43,7 @@ class SplitLinear:
     changes_left: int = _MOST_CHANGES
     advice: Advice | None = None
 
+    @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if active_group(AXIS) is None:
             return self.boundary(partial(self, method), *args, **kwargs)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surgery._torch import uncompiled
 from surgery.sharding.context import Context
 from surgery.sharding.pieces import cut_evenly
 from surgery.sharding.region import Boundary, active_group, call_with_stand_ins
@@ -30,6 +31,7 @@ class ShardSequence:
     boundary: Boundary
     parameters: tuple[str, ...]
 
+    @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (group := active_group(AXIS)) is None:
             return self.boundary(partial(self, method), *args, **kwargs)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surgery._torch import uncompiled
 from surgery._tree import map_result
 from surgery.comm.group import Group
 from surgery.layers.conv import AXIS as WIDTH
@@ -33,6 +34,7 @@ class Tune:
     context: Context
     boundary: Boundary
 
+    @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if active_group(WIDTH) is None and active_group(AXIS) is None:
             return self.boundary(partial(self, method), *args, **kwargs)

@@ -6,7 +6,7 @@ gets to the end. Whatever happens, a run sends one parcel in each direction, so 
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -18,13 +18,12 @@ from torch import Tensor, nn
 
 from surgery import _tree
 from surgery._scopes import setting
-from surgery._snapshot import Snapshot
 from surgery._torch import forward_hooks, storage_id
-from surgery.comm.group import Group
 from surgery.comm.parcel import Link, pack, unpack
 from surgery.pipeline.cargo import Cargo
 from surgery.pipeline.journal import Journal, Staged, value_of
 from surgery.pipeline.leaves import check_reach
+from surgery.pipeline.outcome import Watch
 from surgery.pipeline.placement import Stage
 from surgery.sharding.region import Region, open_regions, regions
 
@@ -58,52 +57,44 @@ class Block:
 
 
 class Run:
-    """``watch`` takes a snapshot of the model and the arguments. ``own_regions`` are those of micro-batches.
+    """``down`` leads to the next stage, and ``up`` back. ``turn`` says which micro-batch this is.
 
     Attributes:
-        state: That snapshot at the first block. Up to there, all stages have done the same.
         error: What was raised here.
         failed: Whether anything was raised for this micro-batch, as far as this stage has heard.
     """
 
     def __init__(
-        self,
-        group: Group,
-        links: tuple[Link, Link],
-        journal: Journal,
-        watch: Callable[[], Snapshot],
-        own_regions: Mapping[str, Region],
-        leaves: Sequence[Tensor],
+        self, down: Link, up: Link, journal: Journal, watch: Watch, turn: Region, leaves: Sequence[Tensor]
     ) -> None:
-        self.stage, self.is_last = group.rank, group.rank == group.size - 1
+        self.stage, self.is_last = down.group.rank, down.group.rank == down.group.size - 1
         self.journal, self._watch, self._leaves = journal, watch, leaves
-        self._down, self._up = links
-        self._regions = own_regions
-        self.state: Snapshot | None = None
+        self._down, self._up = down, up
+        self._regions = {"turn": turn}
+        self._has_begun = False
         self.error: Exception | None = None
         self.failed = False
         self._sent: list[Tensor] | None = None
         self._received: list[Tensor] = []
         self._computing = False
 
-    def forward(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """The method's result, on the last stage."""
+    def forward(self, call: Callable[[], Any]) -> Any:
+        """The call's result, on the last stage."""
         result = None
         with setting(current, self), self.reporting():
             try:
-                result = method(*args, **kwargs)
+                result = call()
                 self._begin()
                 self._hand_on()
             except _HandedOn:
                 pass
-        if self.state is None:  # it failed before the first block
-            self.state = self._watch()
+        if not self._has_begun:  # it failed before the first block
+            self._watch.at_first_block()
             if self.stage:
                 self._down.receive(self.stage - 1)
         if self._sent is None and not self.is_last:
             self._down.send(pack(None), self.stage + 1)
         self.journal.close()
-        del self._watch  # it refers to the call, which refers to this run
         self._computing = True  # blocks that a checkpoint recomputes
         return result
 
@@ -155,9 +146,10 @@ class Run:
             return self.journal.call(block.path, method, args, kwargs)
 
     def _begin(self) -> None:
-        if self.state is not None:
+        if self._has_begun:
             return
-        self.state, self._regions = self._watch(), {**open_regions(), **self._regions}
+        self._watch.at_first_block()
+        self._has_begun, self._regions = True, {**open_regions(), **self._regions}
         if not self.stage:
             return
         if (message := unpack(self._down.receive(self.stage - 1))) is None:

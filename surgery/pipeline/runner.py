@@ -12,6 +12,7 @@ from torch.autograd.function import once_differentiable
 from surgery import _tree
 from surgery._names import unknown
 from surgery._scopes import setting
+from surgery._torch import uncompiled
 from surgery.comm.agreement import lockstep
 from surgery.layers.batch import Batch
 from surgery.pipeline.call import Call, Schedule, Stages
@@ -35,6 +36,7 @@ class Runner:
     batch: Batch
     name: str
 
+    @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         train, group = _training.get(), self.stages.group
         if current.get() is not None or (group.size == self.stages.microbatches == 1 and train is None):
@@ -57,7 +59,9 @@ class _Pipelined(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         with torch.enable_grad():
             tensors = call.forward()
-        ctx.mark_non_differentiable(*(x for x, tracked in zip(tensors, call.differentiable) if not tracked))
+        ctx.mark_non_differentiable(
+            *(x for x, tracked in zip(tensors, call.outcome.differentiable) if not tracked)
+        )
         return tuple(tensors)
 
     @staticmethod

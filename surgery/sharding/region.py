@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 
 from surgery._scopes import setting
-from surgery._torch import after_backward, backward_id, next_node_number, running_node_number, write_count
+from surgery._torch import (
+    after_backward,
+    backward_id,
+    next_node_number,
+    running_node_number,
+    uncompiled,
+    write_count,
+)
 from surgery._tree import operands, replace
 from surgery.comm.agreement import lockstep
 from surgery.comm.collectives import tracks_grad
@@ -148,6 +155,7 @@ class Boundary:
     owner: Any = None
     context: Context | None = None
 
+    @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if active_group(self.axis) is not None:
             return method(*args, **kwargs)
@@ -167,6 +175,7 @@ class Unsharded:
 
     axis: str
 
+    @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with region(self.axis, Group.alone()), plain_tensors():
             return call_with_plain_tensors(method, args, kwargs)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from surgery import _tree
+from surgery._torch import uncompiled
 from surgery.comm.agreement import lockstep
 from surgery.comm.collectives import tracks_grad
 from surgery.comm.group import Group
@@ -47,6 +48,7 @@ class Placement:
         placement = _current.get()
         return placement if placement is not None and placement.runner is runner else None
 
+    @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if active_group(WIDTH) is not None or self._called_by_the_model():
             return method(*args, **kwargs)

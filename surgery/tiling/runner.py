@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from surgery._torch import uncompiled
 from surgery.comm.agreement import lockstep
 from surgery.comm.group import Group
 from surgery.layers.conv import AXIS as WIDTH
@@ -49,6 +50,7 @@ class TileRunner:
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "scripts": {}}
 
+    @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if _active.get() is not None:
             return method(*args, **kwargs)
