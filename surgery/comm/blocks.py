@@ -93,7 +93,13 @@ def _fetch_blocks(tensors: Sequence[Tensor], have: Holdings, want: Holdings, gro
 @lru_cache(maxsize=4096)
 def _tile(block: Block, parts: tuple[Block, ...]) -> bool:
     """Whether ``parts`` cover ``block`` exactly once."""
-    return sum(part.area for part in parts) == block.area and len(_transfers(parts, parts)) == len(parts)
+    reaching: list[Block] = []  # the earlier parts that reach as far as this one's first token
+    for part in sorted(parts, key=lambda part: part.tokens):
+        reaching = [other for other in reaching if other.tokens[1] > part.tokens[0]]
+        if any(other.heads[0] < part.heads[1] and part.heads[0] < other.heads[1] for other in reaching):
+            return False
+        reaching.append(part)
+    return sum(part.area for part in parts) == block.area
 
 
 class _FetchBlocks(torch.autograd.Function):
