@@ -18,6 +18,7 @@ __all__ = ["OpOverload", "TorchDispatchMode", "suggest_memory_format"]
 T = TypeVar("T", bound=Tensor)
 
 without_torch_function: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+without_any_torch_function: Callable[[], Any] = torch._C.DisableTorchFunction
 without_dispatch_modes: Callable[[], Any] = _disable_current_modes
 innermost_dispatch_mode: Callable[[], Any] = _get_current_dispatch_mode
 

@@ -1,5 +1,6 @@
 """What ``plan`` counts, advises, shows and refuses. ``test_plan_on_ranks`` checks it against real ranks."""
 
+import copy
 import json
 import sys
 from dataclasses import dataclass
@@ -89,7 +90,10 @@ def test_blocks_that_differ_are_not_taken_for_repeats():
 
 
 def test_the_model_the_inputs_and_the_noise_are_untouched():
-    model, x = Then(lambda x, counter: x + torch.rand(1) * counter.add_(1)), torch.randn(1, 2, 8, 16)
+    model, x = (
+        Then(lambda x, counter: copy.deepcopy(x) + torch.rand(1) * counter.add_(1)),
+        torch.randn(1, 2, 8, 16),
+    )
     model.conv = nn.Sequential(model.conv, nn.BatchNorm2d(2))
     counter, noise = torch.zeros(()), torch.get_rng_state()
     before = repr(model), {name: value.clone() for name, value in model.state_dict().items()}

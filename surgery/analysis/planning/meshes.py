@@ -11,7 +11,7 @@ from surgery.registry.base import Pass
 
 Sizes = dict[str, int]
 
-# The engine's bookkeeping for one exchange grows with the square of the ranks.
+# Each exchange of a simulated rank takes time for every other rank.
 _MOST_RANKS = 4096
 _MOST_MESHES = 128
 

@@ -95,6 +95,8 @@ class ReadGuard(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _DIRECT_READS and type(args[0]) in _PLAIN and self.ledger.is_hollow(args[0]):
             raise self.ledger.lacking(args[:1], func.__name__)
+        if func is Tensor.__deepcopy__:  # it would copy the storage itself
+            return args[0].clone()
         return func(*args, **(kwargs or {}))
 
 

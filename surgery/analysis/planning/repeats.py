@@ -21,8 +21,8 @@ from surgery._snapshot import Snapshot
 from surgery._torch import (
     has_hooks,
     innermost_dispatch_mode,
+    without_any_torch_function,
     without_dispatch_modes,
-    without_torch_function,
     write_count,
 )
 from surgery._tree import find
@@ -87,7 +87,7 @@ class Repeats:
         run = partial(method, *args, **kwargs)
         if innermost_dispatch_mode() is not self._meter or (context := self._context()) is None:
             return run()
-        with without_dispatch_modes(), without_torch_function():
+        with without_dispatch_modes(), without_any_torch_function():
             start = self._start(path, module)
             before = Snapshot((args, kwargs), start.snapshot)
             tensors = [*before.tensors, *start.real]
@@ -129,7 +129,7 @@ class Repeats:
         result = run()
         if self._counts - counts != record.counts or self._traces(tensors) != traces:
             return result
-        with suppress(NotParallel, Indescribable), without_dispatch_modes(), without_torch_function():
+        with suppress(NotParallel, Indescribable), without_dispatch_modes(), without_any_torch_function():
             effects, made = Effects.capture(before, result)
             sketcher = Sketcher(self._ledger)
             for tensor in tensors:
@@ -146,7 +146,7 @@ class Repeats:
         for at in record.written_out:
             tensors[at].held.tensor()
         self._counts.update(record.counts)
-        with without_dispatch_modes(), without_torch_function():
+        with without_dispatch_modes(), without_any_torch_function():
             sketcher = Sketcher(self._ledger)
             for tensor in tensors:
                 sketcher.sketch(tensor)
@@ -160,7 +160,7 @@ class Repeats:
 
     def _traces(self, tensors: list[Tensor]) -> list[int | None]:
         """What a write in place or a fallback gather changes."""
-        with without_torch_function():
+        with without_any_torch_function():
             writes = [t.memory.writes if isinstance(t, ShardedTensor) else write_count(t) for t in tensors]
         return [*writes, *(report.gathers.total() for report in self._reports)]
 
