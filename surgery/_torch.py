@@ -22,6 +22,7 @@ R = TypeVar("R")
 
 without_torch_function: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 with_torch_function: Callable[[], Any] = torch._C._EnableTorchFunction
+without_any_torch_function: Callable[[], Any] = torch._C.DisableTorchFunction
 without_dispatch_modes: Callable[[], Any] = _disable_current_modes
 innermost_dispatch_mode: Callable[[], Any] = _get_current_dispatch_mode
 
