@@ -68,48 +68,44 @@ class PipelineParallelPass(Pass):
             return
         parts, group = plan.mesh.partition(AXIS), plan.mesh.group(AXIS).at_level(Level.STAGE)
         context = Context(plan.model, plan.report.gathers, plan.strict)
-        numbers = place(
-            [_bytes(block) for block in blocks.values()], group.size, self.placement, self.lighten_last
-        )
-
-        homes = {module: n for block, n in zip(blocks.values(), numbers) for module in block.modules()}
-        for block, number in zip(blocks.values(), numbers):
-            homes |= {module: -1 for module in block.modules() if homes[module] != number}
-        users, seen = users_of(plan.model), set()
-        for (path, block), number in zip(blocks.items(), numbers):
-            stage = Stage(number, tuple(sorted(sorted(part)[number] for part in parts)))
-            text = f"stage {number}, on ranks {list(stage.ranks)}"
+        sizes = [_bytes(block) for block in blocks.values()]
+        numbers = dict(zip(blocks.values(), place(sizes, group.size, self.placement, self.lighten_last)))
+        for path, block in blocks.items():
+            stage = Stage(numbers[block], tuple(sorted(sorted(part)[numbers[block]] for part in parts)))
+            text = f"stage {stage.number}, on ranks {list(stage.ranks)}"
             plan.wrap(path, Block(block, path, stage, group.size), text)
-            for name, weight in _stored(block).items():
-                if {homes.get(user) for user in users[id(weight)]} != {number}:
-                    plan.skip(join(path, name), "it is used outside its stage too, so every rank holds it")
-                elif reason := obstacle(weight) or clash(weight, group):
-                    raise ValueError(f"pipeline_parallel can't place {join(path, name)}: {reason}")
-                elif weight.ndim and weight.numel() and id(weight) not in seen:
-                    seen.add(id(weight))
-                    split(
-                        plan,
-                        path,
-                        name,
-                        Layout.on_one_rank(group, number, 0, len(weight)),
-                        context,
-                        text,
-                    )
+        _place_weights(plan, blocks, numbers, group, context)
 
         back = Group.from_partition(parts, channel=1)
-        stages = Stages(
-            plan.model, dict(zip(blocks.values(), numbers)), group, back, self.microbatches, context
+        stages = Stages(plan.model, numbers, group, back, self.microbatches, context)
+        around = select(
+            plan.model, lambda _, m: m not in numbers and not numbers.keys().isdisjoint(m.modules())
         )
-        around = select(plan.model, lambda _, m: m not in homes and not homes.keys().isdisjoint(m.modules()))
         for path in dict.fromkeys([*entry_points(around), *self.methods]):
-            plan.wrap(
-                path,
-                Runner(stages, batch_of(*resolve_method(plan.model, path), self.dim), path),
-                "runs the stages",
-            )
+            batch = batch_of(*resolve_method(plan.model, path), self.dim)
+            plan.wrap(path, Runner(stages, batch, path), "runs the stages")
         for path, module in around.items():
             if isinstance(module, nn.TransformerEncoder):  # only the first stage would make nested tensors
                 plan.configure(path, partial(setattr, module, "use_nested_tensor", False), "pads its input")
+
+
+def _place_weights(
+    plan: Plan, blocks: dict[str, nn.Module], numbers: dict[nn.Module, int], group: Group, context: Context
+) -> None:
+    homes: dict[nn.Module, int | None] = {}
+    for block, number in numbers.items():
+        homes |= {m: number if homes.get(m, number) == number else None for m in block.modules()}
+    users, seen = users_of(plan.model), set()
+    for path, block in blocks.items():
+        for name, weight in _stored(block).items():
+            if {homes.get(user) for user in users[id(weight)]} != {numbers[block]}:
+                plan.skip(join(path, name), "it is used outside its stage too, so every rank holds it")
+            elif reason := obstacle(weight) or clash(weight, group):
+                raise ValueError(f"pipeline_parallel can't place {join(path, name)}: {reason}")
+            elif weight.ndim and weight.numel() and id(weight) not in seen:
+                seen.add(id(weight))
+                layout = Layout.on_one_rank(group, numbers[block], 0, len(weight))
+                split(plan, path, name, layout, context, plan.report.matched[path])
 
 
 def _stored(block: nn.Module) -> dict[str, Tensor]:
