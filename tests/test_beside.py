@@ -131,6 +131,14 @@ def test_offloaded_weights_are_not_split(name):
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", SPLIT_WEIGHTS)
+def test_split_weights_are_not_sharded_by_fsdp(name):
+    model = apply_passes(example(name)[0], [name])
+    with pytest.raises(RuntimeError, match="a pass has split already"):
+        fully_shard(model, mesh=init_device_mesh(device_type(), (2,)))
+
+
+@pytest.mark.ranks(2)
 @every_pass
 def test_compile(name):
     model, reference, x = example(name)

@@ -4,6 +4,7 @@ import inspect
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Literal
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 
 from surgery import Pass, PatchConv3d, apply_passes, list_passes, register_pass, report, undo
 from surgery.registry import names
+from surgery.sharding.table import FUNCTIONS, rule
 
 
 @pytest.fixture(autouse=True)
@@ -221,3 +223,15 @@ def test_a_pass_from_another_package(tmp_path, monkeypatch):
     assert type(apply_passes(build(), ["theirs"]).first) is nn.GELU
     with pytest.raises(ImportError, match="'lost' could not be loaded from no_such:x"):
         apply_passes(build(), ["lost"])
+
+
+def test_a_rule_may_be_defined_again_but_not_replaced():
+    def operation():
+        pass
+
+    with patch.dict(FUNCTIONS):
+        for answer in 1, 2:
+            rule(operation)(lambda call, answer=answer: answer)
+        assert FUNCTIONS[operation](None) == 2
+        with pytest.raises(ValueError, match="already has the rule"):
+            rule(operation)(operation)

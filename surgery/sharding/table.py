@@ -33,12 +33,16 @@ def rule(*operations: Any) -> Callable[[R], R]:
     def register(function: R) -> R:
         for operation in operations:
             table = OPERATORS if isinstance(operation, OpOverload) else FUNCTIONS
-            if operation in table:
+            if _name(table.get(operation, function)) != _name(function):  # a notebook cell may run twice
                 raise ValueError(f"{operation} already has the rule {table[operation].__qualname__}")
             table[operation] = function
         return function
 
     return register
+
+
+def _name(function: Rule) -> tuple[str, str]:
+    return function.__module__, function.__qualname__
 
 
 @dataclass

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from surgery._meta import dense_like
 from surgery._torch import PARAMETER_FLAG, become
-from surgery.sharding.context import Context
+from surgery.sharding.context import Context, callers
 from surgery.sharding.layout import Layout
 from surgery.sharding.pieces import at_level
+from surgery.sharding.table import SUBSTITUTES
 from surgery.sharding.tensor import ShardedTensor, cuts_of, on_local, peeled, shard, whole, wrap
 
 __all__ = ["Split", "cut_like", "cuts_of", "install", "obstacle", "recut"]
@@ -89,6 +91,19 @@ def cut_like(tensor: Tensor, weight: Tensor) -> Tensor:
     if cuts_of(tensor) == cuts_of(weight):
         return tensor
     return on_local(lambda local: cut_like(local, weight.local), shard(tensor, weight.cut, weight.context))
+
+
+def _chunk(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """FSDP chunks a weight and then has each rank read another chunk, which would leave them all waiting."""
+    is_weight = isinstance(input, ShardedTensor) and input.is_weight
+    if is_weight and any(source.startswith("torch.distributed.fsdp") for _, source in callers()):
+        raise RuntimeError(
+            "FSDP can't shard a weight that a pass has split already: use shard_weights instead"
+        )
+    return input.chunk(*args, **kwargs)
+
+
+SUBSTITUTES[torch.chunk] = _chunk
 
 
 def _replace(weight: Tensor, new: Tensor, grad: Tensor | None) -> None:
