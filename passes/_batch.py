@@ -30,8 +30,7 @@ class BatchPass(Pass):
     dim: int | None = None
 
     def __post_init__(self) -> None:
-        if self.dim is not None and self.dim < 0:
-            raise ValueError(f"dim counts from the front, since inputs differ in length; got {self.dim}")
+        check_batch_dim(self.dim)
 
     def plan(self, plan: Plan) -> None:
         passes = [self, *(other for other in plan.earlier if isinstance(other, BatchPass))]
@@ -56,6 +55,11 @@ class BatchPass(Pass):
         if modules:
             add_boundaries(plan, AXIS, group, set(modules.values()), (), self.exclude, context)
             plan.note(f"the batch is cut into {group.size}")
+
+
+def check_batch_dim(dim: int | None) -> None:
+    if dim is not None and dim < 0:
+        raise ValueError(f"dim counts from the front, since inputs differ in length; got {dim}")
 
 
 def batch_of(owner: nn.Module, method: str, dim: int | None) -> Batch:

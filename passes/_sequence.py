@@ -1,6 +1,5 @@
 """What ``ulysses`` and ``ring`` have in common: where the sequence is cut, and on which ranks."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
@@ -9,6 +8,7 @@ from torch import nn
 
 from surgery.comm.group import Group
 from surgery.comm.mesh import Mesh
+from surgery.comm.shares import shorter_side
 from surgery.layers.sequence import AXIS, ShardSequence, parameter_names, without_nesting
 from surgery.passes._boundaries import add_boundaries, has_method
 from surgery.passes._transformers import attention_modules, blocks, sequence_dim
@@ -85,7 +85,7 @@ def _grid(mesh: Mesh, axes: set[str], adjacent: str) -> AttentionGrid:
     if "ring" not in axes or "ulysses" not in axes:
         length = group.size if "ring" in axes else 1
     elif mesh.automatic:  # as square as can be, with ulysses the longer side
-        length = max(n for n in range(1, math.isqrt(group.size) + 1) if group.size % n == 0)
+        length = shorter_side(group.size)
     else:
         length = mesh.sizes.get("ring", 1)
     width = group.size // length

@@ -7,7 +7,7 @@ from functools import partial
 from torch import Tensor, nn
 
 from surgery.comm.group import Group, Level
-from surgery.passes._batch import batch_of
+from surgery.passes._batch import batch_of, check_batch_dim
 from surgery.passes._boundaries import entry_points, has_method
 from surgery.passes._transformers import attention_modules
 from surgery.passes._weights import clash, split, users_of
@@ -58,8 +58,7 @@ class PipelineParallelPass(Pass):
             raise ValueError(f"microbatches must be from 1 to {_MOST_MICROBATCHES}, not {self.microbatches}")
         if self.lighten_last and self.placement != "count":
             raise ValueError("lighten_last goes with placement='count'")
-        if self.dim is not None and self.dim < 0:
-            raise ValueError(f"dim counts from the front, since inputs differ in length; got {self.dim}")
+        check_batch_dim(self.dim)
 
     def plan(self, plan: Plan) -> None:
         stack = _blocks(plan.model)

@@ -8,11 +8,9 @@ from surgery.comm.group import Level
 from surgery.passes._boundaries import add_boundaries, entry_points
 from surgery.passes._weights import clash, split
 from surgery.registry import Pass, register_pass
-from surgery.rewrite.paths import resolve_method
 from surgery.rewrite.plan import Plan
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
-from surgery.sharding.region import Boundary
 from surgery.sharding.tensor import cuts_of
 from surgery.sharding.weights import obstacle
 
@@ -47,11 +45,8 @@ class ShardWeightsPass(Pass):
                     seen.add(id(weight))
                     dim = 0 if weight.size(0) >= group.size else weight.shape.index(max(weight.shape))
                     split(plan, path, name, Layout.even(group, dim, weight.size(dim)), context, _TEXT)
-        for path in entry_points(owners):
-            boundary = Boundary(_REGION, group, path, resolve_method(plan.model, path)[0], context)
-            plan.wrap(path, boundary, "returns plain tensors to outside callers")
         if owners:
-            add_boundaries(plan, _REGION, group, set(owners.values()), (), None, context)
+            add_boundaries(plan, _REGION, group, set(owners.values()), entry_points(owners), None, context)
             plan.note(f"weights are pooled over {group.size} rank{'s' * (group.size > 1)}")
 
 

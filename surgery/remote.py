@@ -1,7 +1,7 @@
 """A module that some of the job's ranks run for all of them."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,15 +10,15 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from surgery._scopes import setting
-from surgery._torch import become, uncompiled
+from surgery._torch import uncompiled
 from surgery._tree import find
 from surgery.comm.agreement import generators_of, lockstep
 from surgery.comm.collectives import tracks_grad
 from surgery.comm.failure import failing_together
 from surgery.comm.group import Group, Ranks
 from surgery.comm.mesh import Mesh
-from surgery.comm.parcel import Form, Link, Parcel, broadcast_parcel, broadcast_tree, pack, unpack
-from surgery.layers.guidance import Outline, Pending
+from surgery.comm.parcel import Link, Parcel, broadcast_parcel, broadcast_tree, pack, unpack
+from surgery.layers.guidance import Outline, Pending, outline_of
 from surgery.passes._boundaries import entry_points
 from surgery.registry.base import Pass
 from surgery.rewrite import history
@@ -37,7 +37,7 @@ class RunOn:
     """
 
     #: Outside the wrappers of all passes, which the other ranks don't have.
-    layer: ClassVar[int] = 3
+    wrap_priority: ClassVar[int] = 3
 
     ranks: Ranks
     name: str
@@ -74,9 +74,7 @@ class RunOn:
         with failing_together(self.world):
             values = [tensor.detach() for tensor in awaited]
         for pending, value in zip(promised, broadcast_tree(values, self.ranks[0], self.world)):
-            pending.value = value
-            with suppress(RuntimeError):  # while it is in use, it goes on standing for its value
-                become(pending, value.detach())
+            pending.fill(value)
 
     def _run(self, call: Callable[[], Any], inputs: Any) -> Any:
         inside, result, error = self.world.rank in self.ranks, None, None
@@ -110,9 +108,8 @@ class RunOn:
         if self.world.rank not in self.ranks:
             outline = unpack(link.receive(self.ranks[0]))
         elif any(pending.value is None for pending in find(Pending, result)):
-            data, tensors = pack(result)
-            outline = data, tuple(map(Form.of, tensors))
-            self._awaited += tensors
+            outline = outline_of(parcel := pack(result))
+            self._awaited += parcel.tensors
         if self.world.rank == self.ranks[0]:
             for other in sorted({*self.world.ranks} - {*self.ranks}):
                 link.send(pack(outline), other)

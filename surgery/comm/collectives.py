@@ -66,7 +66,7 @@ def broadcast(tensor: Tensor, source: int, group: Group) -> Tensor:
     buffer = as_bytes(tensor.detach()).to(group.wire_device(tensor.device))
     if buffer.numel():
         dist.broadcast(buffer, group.ranks[source], group=group.handle)
-    return from_bytes(buffer.to(tensor.device), tensor.dtype, tensor.shape)
+    return _from_bytes(buffer.to(tensor.device), tensor.dtype, tensor.shape)
 
 
 def tracks_grad(*tensors: Tensor) -> bool:
@@ -83,7 +83,7 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # one element may have any stride
 
 
-def from_bytes(buffer: Tensor, dtype: torch.dtype, shape: Shape) -> Tensor:
+def _from_bytes(buffer: Tensor, dtype: torch.dtype, shape: Shape) -> Tensor:
     return buffer.view(dtype).view(shape) if buffer.numel() else buffer.new_empty(shape, dtype=dtype)
 
 

@@ -29,7 +29,7 @@ def share_out(passes: Iterable[Axes], ranks: Ranks) -> Mesh:
 
     sizes: dict[str, int] = {}
     for name, axes in families.items():
-        short = _shorter_side(shares[name])
+        short = shorter_side(shares[name])
         sizes |= zip(axes, (short, shares[name] // short) if len(axes) == 2 else (shares[name],))
     return Mesh({axis: sizes[axis] for axis in sorted(sizes, key=_talkativeness)}, ranks, shared=True)
 
@@ -54,7 +54,7 @@ def collide(mesh: Mesh, axes: Axes, other_mesh: Mesh, other_axes: Axes) -> bool:
     return any(len({*part} & {*other}) > 1 for part in mesh.partition(*axes) for other in others)
 
 
-def _shorter_side(count: int) -> int:
+def shorter_side(count: int) -> int:
     """Of the squarest grid with ``count`` cells."""
     return max(side for side in range(1, math.isqrt(count) + 1) if count % side == 0)
 

@@ -57,6 +57,11 @@ class Pending(Proxy):
         args, kwargs = map_operands(_arrived, args, kwargs or {})
         return func(*args, **kwargs)
 
+    def fill(self, value: Tensor) -> None:
+        self.value = value
+        with suppress(RuntimeError):  # while it is in use, it goes on standing for its value
+            become(self, value.detach())
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Pending(shape={tuple(self.shape)})" if self.value is None else repr(self.value)
 
@@ -85,7 +90,7 @@ class _Turn:
 class TakeTurns:
     """A wrapper for a method of ``model``. ``within`` is for the ranks that make one call together."""
 
-    layer: ClassVar[int] = 2
+    wrap_priority: ClassVar[int] = 2
 
     model: nn.Module
     batch: Batch
@@ -133,15 +138,13 @@ class TakeTurns:
             self._leads[turns[0].kind] = False
         parcels = [broadcast_parcel(turn.parcel, owner, self.group) for owner, turn in enumerate(turns)]
         for owner, (turn, parcel) in enumerate(zip(turns, parcels)):
-            if _outline(parcel) != turn.outline:
+            if outline_of(parcel) != turn.outline:
                 self._outlines.clear()
                 reason = unpack(parcel)
                 reason = reason if isinstance(reason, str) else "its result is not shaped as in earlier calls"
                 raise RuntimeError(f"cfg_parallel ran a call on rank {self.group.ranks[owner]}, but {reason}")
             for pending, tensor in zip(turn.pending, parcel.tensors):
-                pending.value = tensor
-                with suppress(RuntimeError):  # while it is in use, it goes on standing for its value
-                    become(pending, tensor.detach())
+                pending.fill(tensor)
 
     def _follows(self, kind: Hashable, latents: Tensor, tensors: list[Tensor]) -> bool:
         """Whether this call has the latents of the one before, and something else that differs."""
@@ -162,7 +165,7 @@ class TakeTurns:
         result, trace = self._watched(method, args, kwargs)
         outline = None
         try:
-            outline = _outline(pack(result))
+            outline = outline_of(pack(result))
         except TypeError:
             trace = "its result can't be pickled"
         for group in self.group, self.within.group:  # a hook may leave a trace on one rank only
@@ -206,7 +209,7 @@ class TakeTurns:
         return result, "it drew noise" if noise != noise_mark(generators) else None
 
 
-def _outline(parcel: Parcel) -> Outline:
+def outline_of(parcel: Parcel) -> Outline:
     return parcel.data, tuple(map(Form.of, parcel.tensors))
 
 

@@ -139,11 +139,10 @@ class Outcome:
 
     def gradients(self, grads: Sequence[Tensor | None], index: int) -> list[Tensor | None]:
         """One micro-batch's part. A tensor that all give alike counts once."""
-        return [
-            None
-            if grad is None or (cut is None and index)
-            else grad
-            if cut is None
-            else cut.take(grad, index)
-            for grad, cut in zip(grads, self._cuts)
-        ]
+
+        def part(grad: Tensor, cut: Layout | None) -> Tensor | None:
+            if cut is None:
+                return None if index else grad
+            return cut.take(grad, index)
+
+        return [None if grad is None else part(grad, cut) for grad, cut in zip(grads, self._cuts)]

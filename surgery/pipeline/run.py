@@ -38,7 +38,7 @@ class _HandedOn(BaseException):
 class Block:
     """Wraps the ``forward`` of a module that only ``stage`` computes."""
 
-    layer: ClassVar[int] = 1
+    wrap_priority: ClassVar[int] = 1
 
     module: nn.Module
     path: str

@@ -30,7 +30,7 @@ _training: ContextVar[Callable[[Call], Tensor] | None] = ContextVar("pipeline_tr
 class Runner:
     """Wraps a method that calls blocks. The outermost one on the stack runs the pipeline."""
 
-    layer: ClassVar[int] = 1
+    wrap_priority: ClassVar[int] = 1
 
     stages: Stages
     batch: Batch

@@ -105,7 +105,7 @@ class Retype:
 class Wrap:
     """Route one object's method through a wrapper. While applied, this edit stands in for the method.
 
-    A wrapper goes around the earlier ones, except those with a higher ``layer`` attribute than its own.
+    A wrapper goes around the earlier ones, except those with a higher ``wrap_priority`` than its own.
     """
 
     def __init__(self, owner: Any, name: str, wrapper: Wrapper) -> None:
@@ -133,8 +133,8 @@ class Wrap:
             edit = edit._shadowed
 
     def apply(self) -> None:
-        layer = getattr(self.wrapper, "layer", 0)
-        if outer := [edit for edit in self._around() if getattr(edit.wrapper, "layer", 0) > layer]:
+        own = getattr(self.wrapper, "wrap_priority", 0)
+        if outer := [edit for edit in self._around() if getattr(edit.wrapper, "wrap_priority", 0) > own]:
             self._shadowed, outer[-1]._shadowed = outer[-1]._shadowed, self
             return
         self._shadowed = vars(self.owner).get(self.__name__)

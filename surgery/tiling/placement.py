@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from surgery import _tree
+from surgery._scopes import setting
 from surgery._torch import uncompiled
 from surgery.comm.agreement import lockstep
 from surgery.comm.collectives import tracks_grad
@@ -88,11 +89,8 @@ class Placement:
         )
 
     def _run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        token = _current.set(self)
-        try:
+        with setting(_current, self):
             result = method(*args, **kwargs)
-        finally:
-            _current.reset(token)
         return _tree.replace(Tensor, self._place, result)
 
     def _place(self, x: Tensor) -> Tensor:

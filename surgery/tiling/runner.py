@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from surgery._scopes import setting
 from surgery._torch import uncompiled
 from surgery.comm.agreement import lockstep
 from surgery.comm.group import Group
@@ -85,11 +86,8 @@ class TileRunner:
     def _handling(
         self, handler: Handler | None, function: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
-        token = _active.set((self, handler))
-        try:
+        with setting(_active, (self, handler)):
             return function(*args, **kwargs)
-        finally:
-            _active.reset(token)
 
     def _run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         sharded = self._sharded

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from surgery._scopes import setting
 from surgery._tree import find
 from surgery.analysis.call import ModelCall
 from surgery.analysis.pictures.canvas import color, literal, new_figure, require_matplotlib
@@ -104,9 +105,6 @@ def _observe(trial: Trial) -> dict[_Cut, list[str]]:
             running.pop()
 
     watch(model := trial.rewritten(), call)
-    token = halo_observer.set(slide)
-    try:
+    with setting(halo_observer, slide):
         perform(trial, model, Mode(gradients=False, autocast=None))
-    finally:
-        halo_observer.reset(token)
     return cuts

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from surgery.analysis.text import counted
+from surgery.comm.mesh import product
 
 
 @dataclass(frozen=True)
@@ -80,4 +81,4 @@ class Candidate:
 def mesh_name(world_size: int, mesh: dict[str, int] | None) -> str:
     if mesh is None or world_size == 1:
         return counted(world_size, "device")
-    return " x ".join(f"{axis}={size}" for axis, size in mesh.items())
+    return product(mesh)
