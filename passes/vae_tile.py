@@ -1,7 +1,7 @@
 """``vae_tile``: spread the tiles of a decode or an encode over ranks."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -40,7 +40,7 @@ class VaeTilePass(Pass):
     decoder: str = "decoder.forward"
     tile_size: int | None = None
     overlap: int | None = None
-    progress: bool = False
+    progress: bool = field(default=False, metadata={"per_rank": True})
 
     def __post_init__(self) -> None:
         self._supplied_tiles()

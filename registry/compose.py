@@ -1,7 +1,7 @@
 """From the user's list to pass instances that may be used together, in that order."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -12,6 +12,8 @@ from surgery.registry.options import build, check_types
 
 PassLike = str | Pass | tuple[str, Mapping[str, Any]]
 
+_MOST_PASSES = 256
+
 
 def resolve(items: PassLike | Sequence[PassLike]) -> list[Pass]:
     """Instances for names, ``(name, options)`` pairs and instances. Named lists are spliced in."""
@@ -21,7 +23,7 @@ def resolve(items: PassLike | Sequence[PassLike]) -> list[Pass]:
         raise TypeError(f"expected a list of passes, such as ['patch_conv3d'], not {items!r}")
     if not items:
         raise ValueError("the list of passes is empty")
-    return [instance for item in items for instance in _expand(item, ())]
+    return _expand_all(items, ())
 
 
 def check_together(passes: Sequence[Pass]) -> None:
@@ -40,6 +42,15 @@ def _is_pair(item: Any) -> bool:
     return isinstance(item, (list, tuple)) and len(item) == 2 and isinstance(item[1], Mapping)
 
 
+def _expand_all(items: Iterable[Any], within: tuple[str, ...]) -> list[Pass]:
+    instances: list[Pass] = []
+    for item in items:
+        instances += _expand(item, within)
+        if len(instances) > _MOST_PASSES:
+            raise ValueError(f"a list may have at most {_MOST_PASSES} passes")
+    return instances
+
+
 def _expand(item: Any, within: tuple[str, ...]) -> list[Pass]:
     if isinstance(item, Pass):
         check_types(name_of(item), type(item), _options_of(item))
@@ -54,7 +65,7 @@ def _expand(item: Any, within: tuple[str, ...]) -> list[Pass]:
         return [build(name, entry, options)]
 
     # An option of a named list goes to each member that has it.
-    members = [instance for member in entry for instance in _expand(member, (*within, name))]
+    members = _expand_all(entry, (*within, name))
     valid = {option for member in members for option in _options_of(member)}
     for option in options:
         if option not in valid:

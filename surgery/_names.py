@@ -1,6 +1,6 @@
-"""Error messages for mistyped names."""
+"""Parts of error messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
 _MOST_LISTED = 12
@@ -16,3 +16,15 @@ def unknown(what: str, name: object, valid: Iterable[str], where: str = "") -> V
         return ValueError(message)
     more = ", ..." if len(names) > _MOST_LISTED else "."
     return ValueError(f"{message} Choose from {', '.join(map(repr, names[:_MOST_LISTED]))}{more}")
+
+
+def rank_list(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
+
+
+def by_ranks(texts: Iterable[tuple[int, str]]) -> list[str]:
+    """A line for each distinct text, after the ranks that have it."""
+    ranks: dict[str, list[int]] = {}
+    for rank, text in texts:
+        ranks.setdefault(text, []).append(rank)
+    return [f"{rank_list(sorted(listed))}: {text}" for text, listed in ranks.items()]

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from torch import nn
 
+from surgery._consent import agree_on_model, agree_on_passes
 from surgery.comm.mesh import Mesh, MeshLike
 from surgery.comm.shares import collide, share_again, share_out
 from surgery.comm.topology import Topology, mesh_for
@@ -51,12 +52,14 @@ def apply_passes(
     instances = {path: resolve(items) for path, items in by_path.items()}
     axes = dict.fromkeys(axis for listed in instances.values() for item in listed for axis in item.axes)
     given = mesh if isinstance(mesh, Topology) else Mesh.of(mesh, axes)
+    everyone = agree_on_passes(instances, given, axes)
 
     steps: list[history.Step] = []
     try:
         for path, target in targets.items():
             check_together([*(step.applied for step in history.own_steps(target)), *instances[path]])
             own = _mesh_for(target, instances[path], given)
+            agree_on_model(target, instances[path], own, strict, everyone)
             apply = partial(_apply, target, mesh=own, strict=strict)
             if own.apart:
                 apply_apart(target, instances[path], own, apply, steps)

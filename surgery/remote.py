@@ -59,7 +59,7 @@ class RunOn:
         for pending in find(Pending, (args, kwargs)):
             pending.detach()  # any use waits for it, and all ranks have to take part in that
         # A handshake would wait for the branch that is still running.
-        with nullcontext() if self._promised else lockstep(self.name, (args, kwargs), self.world):
+        with nullcontext() if self._promised else lockstep(self.name, (args, kwargs), self.world, None):
             if tracks_grad(*self.model.parameters(), *find(Tensor, (args, kwargs))):
                 raise RuntimeError(
                     f"no gradient passes to ranks that are set apart: call {self.name} under torch.no_grad()"

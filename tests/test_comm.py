@@ -11,12 +11,12 @@ from helpers import rank
 from torch import nn
 
 import surgery
-from surgery.comm import device, world
-from surgery.comm.agreement import gather_text
+from surgery.comm import device
 from surgery.comm.collectives import all_gather, all_reduce, broadcast, exchange, fetch
 from surgery.comm.group import Group
 from surgery.comm.launch import RankError
 from surgery.comm.mesh import Mesh
+from surgery.comm.messages import gather_text
 
 HAVE = list(pairwise([0, 4, 4, 9]))
 WANT = [(-2, 7), (3, 5), (8, 11)]
@@ -79,20 +79,6 @@ def test_bad_meshes():
     surgery.apply_passes(conv, ["patch_conv3d"], mesh={"width": 2})
     with pytest.raises(ValueError, match="undo"):
         surgery.apply_passes(conv, [("vae_tile", {"decode": "", "decoder": ""})], mesh={"tile": 2})
-
-
-@pytest.mark.ranks(2)
-def test_a_call_on_one_rank_alone_times_out(tmp_path):
-    me = rank()
-    dist.barrier()
-    world.leave()
-    surgery.init(rank=me, world_size=2, init_method=f"file://{tmp_path}/store", device="cpu", timeout=4)
-    conv = surgery.apply_passes(nn.Conv3d(1, 1, 1), ["patch_conv3d"])
-    if me == 0:
-        with pytest.raises(
-            RuntimeError, match=r"rank 0 called PatchConv3d, but not all of ranks \[0, 1\] did"
-        ):
-            conv(torch.ones(1, 1, 1, 1, 4))
 
 
 def test_one_process_needs_no_group():

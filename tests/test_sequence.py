@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 from surgery import apply_passes, register_attention, report, undo
 from surgery.comm import kernels
-from surgery.comm.agreement import gather_numbers
 from surgery.comm.group import Group
+from surgery.comm.messages import gather_numbers
 from surgery.testing import assert_pass_contract
 
 HYBRID = ["ulysses", "ring"]

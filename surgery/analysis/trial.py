@@ -19,7 +19,7 @@ from surgery.analysis.running import run
 from surgery.api import Passes, apply_passes
 from surgery.comm.device import current_device, use_full_precision
 from surgery.comm.launch import RankError
-from surgery.comm.mesh import MeshLike
+from surgery.comm.mesh import INFER, MeshLike
 from surgery.comm.world import is_joined, join_if_launched, position
 from surgery.registry.compose import resolve
 from surgery.rewrite.edits import Wrap
@@ -93,7 +93,7 @@ class Trial:
         join_if_launched()
         if is_joined() and world_size not in (None, position()[1]):
             raise Refusal(f"world_size is {world_size!r}, but this process is one of {position()[1]} ranks")
-        if world_size is None and isinstance(self.mesh, Mapping):
+        if world_size is None and isinstance(self.mesh, Mapping) and INFER not in self.mesh.values():
             sizes = self.mesh.values()
             world_size = math.prod(sizes) if all(type(n) is int and n > 0 for n in sizes) else 1
         if is_joined() or world_size == 1:

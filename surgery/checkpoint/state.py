@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from surgery.comm.agreement import digest, gather_numbers
 from surgery.comm.group import Group
+from surgery.comm.messages import digest, gather_numbers
 
 _MOST_NAMES = 8
 

@@ -1,47 +1,49 @@
 """Making sure that the ranks are about to do the same thing."""
 
+import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from hashlib import blake2b
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from surgery._names import by_ranks
 from surgery._tree import find
-from surgery.comm.collectives import all_gather, broadcast, fetch
+from surgery.comm.collectives import broadcast
 from surgery.comm.device import default_generators
-from surgery.comm.group import Group
-from surgery.comm.simulation import simulation
+from surgery.comm.facts import call_text, input_values, weight_values
+from surgery.comm.group import Group, Ranks
+from surgery.comm.messages import bytes_of, digest, gather_numbers, gather_text
+from surgery.comm.waiting import PeerLost
+from surgery.comm.world import position, settings
 
 # The calls that drew noise, after which this rank got its own stream back.
 _hidden_draws = Counter[str]()
 
 
 @contextmanager
-def lockstep(name: str, inputs: Any, group: Group) -> Iterator[None]:
+def lockstep(name: str, inputs: tuple[Any, Any], group: Group, model: Any) -> Iterator[None]:
     """Check that all ranks call ``name`` on tensors of the same shapes, and let them draw the same noise.
 
     Inside, every rank's generators continue the first rank's stream. A rank that was seeded
     differently gets its own stream back afterwards.
+
+    Args:
+        inputs: The positional and the keyword arguments.
+        model: If it is a module, debugging compares its weights.
     """
     if group.size == 1:
         yield
         return
-    call, generators = _describe(name, inputs), generators_of(inputs)
-    try:
-        digests = gather_numbers([digest(call.encode()), noise_digest(generators)], group)
-    except RuntimeError as error:
-        raise RuntimeError(
-            f"rank {group.ranks[group.rank]} called {name}, but not all of ranks {list(group.ranks)} "
-            f"did. Every rank must make the same calls. ({error})"
-        ) from error
-    calls, streams = zip(*digests)
-    if len(set(calls)) > 1:
-        lines = [f"  rank {rank}: {text}" for rank, text in zip(group.ranks, gather_text(call, group))]
-        raise RuntimeError("\n".join(["the ranks disagree on what they call:", *lines]))
+    generators, debug = generators_of(inputs), settings().debug
+    with roll_call(name, group.ranks):
+        call = call_text(name, inputs) + ", debugging" * debug
+        streams = agree({"what they call": call}, group, note=noise_digest(generators))
+    if debug:
+        weights = weight_values(model, group.ranks) if isinstance(model, nn.Module) else {}
+        agree(input_values(name, *inputs, group.ranks) | weights, group)
 
     own = [generator.get_state() for generator in generators]
     if len(set(streams)) > 1:
@@ -56,48 +58,53 @@ def lockstep(name: str, inputs: Any, group: Group) -> Iterator[None]:
                 generator.set_state(state)
 
 
+@contextmanager
+def roll_call(name: str, ranks: Ranks) -> Iterator[None]:
+    """Goes round the first message of a call, which is lost if a rank does not make that call."""
+    try:
+        yield
+    except PeerLost as error:
+        raise PeerLost(
+            f"rank {position()[0]} called {name}, but not all of ranks {list(ranks)} did. "
+            f"Every rank must make the same calls.\n{error}"
+        ) from error.__cause__
+
+
+def agree(
+    facts: Mapping[str, str], group: Group, *, teams: Sequence[Ranks] | None = None, note: int = 0
+) -> Sequence[int]:
+    """Raise on every rank of ``group`` unless all have the same ``facts``, and name the first difference.
+
+    With ``teams``, only the ranks within each have to agree. It returns each rank's ``note``.
+    """
+    text = json.dumps(facts, sort_keys=True)
+    digests, notes = zip(*gather_numbers([digest(text.encode()), note], group))
+    by_rank = dict(zip(group.ranks, digests))
+    for team in [group.ranks] if teams is None else teams:
+        if len({by_rank.get(rank) for rank in team}) > 1:
+            everyone = dict(zip(group.ranks, map(json.loads, gather_text(json.dumps(facts), group))))
+            raise RuntimeError(_difference({rank: everyone[rank] for rank in team}))
+    return notes
+
+
+def _difference(facts: Mapping[int, Mapping[str, str]]) -> str:
+    subjects = dict.fromkeys(subject for own in facts.values() for subject in own)
+    first, *others = (s for s in subjects if len({own.get(s) for own in facts.values()}) > 1)
+    lines = by_ranks((rank, own.get(first, "has no such thing")) for rank, own in facts.items())
+    more = f" (and on {len(others)} more)" if others else ""
+    return "\n  ".join([f"the ranks disagree on {first}{more}:", *lines])
+
+
 def generators_of(inputs: Any) -> list[torch.Generator]:
     """The generators that a call on ``inputs`` may draw from."""
     defaults = default_generators(tensor.device for tensor in find(Tensor, inputs))
     return [*defaults, *find(torch.Generator, inputs)]
 
 
-def digest(data: bytes) -> int:
-    return int.from_bytes(blake2b(data, digest_size=7).digest(), "little")
-
-
 def noise_digest(generators: Sequence[torch.Generator]) -> int:
-    return digest(b"".join(bytes(generator.get_state().tolist()) for generator in generators))
+    return digest(b"".join(bytes_of(generator.get_state()) for generator in generators))
 
 
 def noise_mark(generators: Sequence[torch.Generator]) -> tuple[int, int]:
     """Changes with any draw, also with one from the first rank's stream."""
     return noise_digest(generators), _hidden_draws["calls"]
-
-
-def gather_numbers(numbers: Sequence[int], group: Group) -> list[list[int]]:
-    """Each rank's ``numbers``, of which all have equally many."""
-    gathered = all_gather(torch.tensor(numbers, dtype=torch.int64, device="cpu"), group)
-    return [list(numbers)] * group.size if simulation() else gathered.tolist()  # simulated ranks agree
-
-
-def gather_text(text: str, group: Group) -> list[str]:
-    """Each rank's ``text``."""
-    data = text.encode(errors="replace")
-    bounds = [0, *accumulate(length for (length,) in gather_numbers([len(data)], group))]
-    local = torch.tensor(list(data), dtype=torch.uint8, device="cpu")
-    have = list(pairwise(bounds))
-    gathered = fetch(local, 0, have, [(0, bounds[-1])] * group.size, group)
-    joined = data * group.size if simulation() else bytes(gathered.tolist())
-    return [joined[start:stop].decode() for start, stop in have]
-
-
-def _describe(name: str, inputs: Any) -> str:
-    grad = torch.is_grad_enabled()
-    parts = [
-        f"{str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)} on {tensor.device.type}"
-        + " requiring grad" * (grad and tensor.requires_grad)
-        for tensor in find(Tensor, inputs)
-    ]
-    parts += ["a generator" for _ in find(torch.Generator, inputs)]
-    return f"{name}({', '.join(parts)}) with autograd {'on' if grad else 'off'}"

@@ -18,6 +18,7 @@ from torch import Tensor
 from surgery._meta import stride_order
 from surgery._torch import backward_id
 from surgery.comm.group import Group
+from surgery.comm.waiting import waiting_for
 
 Interval = tuple[int, int]
 Shape = Sequence[int]
@@ -65,7 +66,8 @@ def broadcast(tensor: Tensor, source: int, group: Group) -> Tensor:
     """The tensor of the rank with index ``source``. The others give one of that shape. No gradient."""
     buffer = as_bytes(tensor.detach()).to(group.wire_device(tensor.device))
     if buffer.numel():
-        dist.broadcast(buffer, group.ranks[source], group=group.handle)
+        with waiting_for(group.ranks, "a broadcast"):
+            dist.broadcast(buffer, group.ranks[source], group=group.handle)
     return _from_bytes(buffer.to(tensor.device), tensor.dtype, tensor.shape)
 
 
@@ -113,7 +115,8 @@ def start_exchange(
 
     def wait() -> list[list[Tensor]]:
         assert work is not None
-        work.wait()
+        with waiting_for(group.ranks, "an exchange"):
+            work.wait()
         slots = iter(inbox.to(like.device).split([*chain(*incoming), 0]))
         return [
             list(sends[me]) if r == me else [next(slots).view(shape) for shape in shapes[r]]
@@ -234,7 +237,8 @@ class _AllReduce(torch.autograd.Function):
         total = widened(local).to(
             group.wire_device(local.device), memory_format=torch.contiguous_format, copy=True
         )
-        dist.all_reduce(torch.view_as_real(total) if total.is_complex() else total, group=group.handle)
+        with waiting_for(group.ranks, "a sum"):
+            dist.all_reduce(torch.view_as_real(total) if total.is_complex() else total, group=group.handle)
         return total.to(local.device, local.dtype)
 
     @staticmethod

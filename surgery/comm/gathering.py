@@ -6,10 +6,10 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from surgery.comm.agreement import gather_text
 from surgery.comm.collectives import fetch
 from surgery.comm.failure import failing_together
 from surgery.comm.group import Group
+from surgery.comm.messages import gather_text
 
 
 def gather_to_first(tensor: Tensor, dim: int, group: Group) -> Tensor | None:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -13,12 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from surgery._torch import group_timeout
 from surgery.comm.device import backend_sums, current_device
 from surgery.comm.simulation import simulation
-from surgery.comm.world import join_if_launched, position
+from surgery.comm.waiting import waiting_for
+from surgery.comm.world import join_if_launched, position, settings
 
 Ranks = tuple[int, ...]
-
-# The process groups made so far in each world, by partition. They are reused, never multiplied.
-_made: WeakKeyDictionary[Any, dict[tuple[int, tuple[Ranks, ...]], "Group"]] = WeakKeyDictionary()
 
 
 class Level(IntEnum):
@@ -98,15 +95,28 @@ class Group:
             return Group.alone()
         if simulated := simulation():
             return Group(mine, mine.index(me), simulated.process_group(mine))
-        made = _made.setdefault(dist.group.WORLD, {})
+        made = settings().own_groups
         if (channel, parts) not in made:
-            timeout = group_timeout(dist.group.WORLD, _wire_device(None, torch.device("cpu")))
-            if sum(map(len, parts)) == world_size:
-                handle, _ = dist.new_subgroups_by_enumeration(list(map(list, parts)), timeout=timeout)
-            else:
-                handle = dist.new_group(list(mine), timeout=timeout, use_local_synchronization=True)
-            made[channel, parts] = Group.of(handle)
-        return made[channel, parts]
+            wire = _wire_device(None, torch.device("cpu"))
+            timeout = settings().timeout or group_timeout(dist.group.WORLD, wire)
+            with waiting_for(mine, "making a process group"):
+                if sum(map(len, parts)) == world_size:
+                    handle, _ = dist.new_subgroups_by_enumeration(list(map(list, parts)), timeout=timeout)
+                else:
+                    handle = dist.new_group(list(mine), timeout=timeout, use_local_synchronization=True)
+            made[channel, parts] = handle
+        return Group(mine, mine.index(me), made[channel, parts])
+
+    @property
+    def has_gloo(self) -> bool:
+        return not self.takes_turns and _backends(self.handle).get("cpu") == "gloo"
+
+    def wait(self, work: Any, message: torch.Tensor) -> None:
+        """For a send or a receive. Left to itself, gloo would ignore a timeout that was set later."""
+        if message.is_cpu and self.has_gloo and (timeout := group_timeout(self.handle, message.device)):
+            work.wait(timeout)
+        else:
+            work.wait()
 
     def wire_device(self, device: torch.device) -> torch.device:
         """Where a tensor on ``device`` has to be for this group to send it."""

@@ -18,8 +18,10 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from surgery._names import by_ranks
 from surgery.comm.pickling import dumps, loads
 from surgery.comm.worker import Job, Message, adopt
+from surgery.comm.world import as_timeout
 
 T = TypeVar("T")
 
@@ -30,6 +32,8 @@ INHERITED: list[Callable[[], Callable[[], None]]] = []
 _BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from surgery.comm.worker import serve; serve()"
 # The first failure to arrive is not always the cause, so the other ranks get this long to fail too.
 _GRACE_SECONDS = 1
+# Of processes or of threads, on one machine.
+_MOST = 1024
 
 _open_pools: list["RankPool"] = []
 
@@ -42,11 +46,7 @@ class RankError(RuntimeError):
         self.failures = dict(failures)
 
     def __str__(self) -> str:
-        lines = []
-        for text in dict.fromkeys(self.failures.values()):
-            ranks = sorted(rank for rank, other in self.failures.items() if other == text)
-            lines.append(f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}: {text}")
-        return "\n".join(lines)
+        return "\n".join(by_ranks(self.failures.items()))
 
 
 class _Worker(NamedTuple):
@@ -69,6 +69,7 @@ class RankPool:
     def __init__(self, size: int, *, device: str | None = None, threads: int = 1, timeout: float = 600):
         check_count("size", size)
         check_count("threads", threads)
+        as_timeout(timeout)
         self.size = size
         self._settings = device, threads, timeout
         self._workers: list[_Worker] = []
@@ -151,9 +152,11 @@ def open_pool() -> RankPool | None:
     return _open_pools[-1] if _open_pools else None
 
 
-def check_count(name: str, count: object) -> None:
+def check_count(name: str, count: object, most: int = _MOST) -> None:
     if not isinstance(count, int) or isinstance(count, bool) or count < 1:
         raise ValueError(f"{name} must be a whole number of at least 1, not {count!r}")
+    if count > most:
+        raise ValueError(f"{name} may be at most {most}, not {count}")
 
 
 def _pickled(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[bytes, list[type]]:

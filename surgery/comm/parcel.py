@@ -14,6 +14,7 @@ from surgery._meta import stride_order
 from surgery.comm.collectives import as_bytes, broadcast
 from surgery.comm.device import current_device
 from surgery.comm.group import Group
+from surgery.comm.waiting import waiting_for
 
 
 class Form(NamedTuple):
@@ -102,18 +103,19 @@ class Link:
 
     def __init__(self, group: Group) -> None:
         self.group = group
-        self._sending: deque[list[tuple[Any, Tensor]]] = deque()
+        self._sending: deque[list[tuple[Any, int, Tensor]]] = deque()
 
     def send(self, parcel: Parcel, target: int) -> None:
         buffers = (message.to(self.group.wire_device(message.device)) for message in _messages(parcel))
-        self._sending.append(
-            [(dist.isend(x, self.group.ranks[target], self.group.handle), x) for x in buffers]
-        )
+        rank = self.group.ranks[target]
+        with waiting_for([rank], "a send"):
+            self._sending.append([(dist.isend(x, rank, self.group.handle), rank, x) for x in buffers])
 
     def receive(self, source: int) -> Parcel:
         def next_message(size: int, device: torch.device) -> Tensor:
             buffer = _blank(size, self.group.wire_device(device))
-            dist.recv(buffer, self.group.ranks[source], self.group.handle)
+            with waiting_for([self.group.ranks[source]], "a receive"):
+                self.group.wait(dist.irecv(buffer, self.group.ranks[source], self.group.handle), buffer)
             return buffer
 
         return _read(next_message)
@@ -121,8 +123,9 @@ class Link:
     def flush(self, but: int = 0) -> None:
         """Wait until all parcels have left, ``but`` for the latest few, and let go of them."""
         while len(self._sending) > but:
-            for work, _ in self._sending.popleft():
-                work.wait()
+            for work, rank, buffer in self._sending.popleft():
+                with waiting_for([rank], "a send"):
+                    self.group.wait(work, buffer)
 
 
 def _blank(size: int, device: torch.device) -> Tensor:

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from surgery._names import unknown
-from surgery.comm.agreement import gather_numbers
 from surgery.comm.failure import failing_together
 from surgery.comm.gathering import gather_to_first
 from surgery.comm.group import Group
 from surgery.comm.mesh import AXES, INFER, Mesh, check_sizes, fit, product
+from surgery.comm.messages import gather_numbers
 from surgery.comm.parcel import broadcast_parcel, pack, unpack
 from surgery.comm.world import (
     group_for_user,

@@ -2,6 +2,7 @@
 
 import atexit
 import os
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,8 +14,23 @@ from surgery._torch import group_timeout
 from surgery.comm.device import backend_for, select_device
 from surgery.comm.simulation import simulation
 
-# The process groups that were made for the user in each world, by their ranks.
-_lent: WeakKeyDictionary[Any, dict[tuple[int, ...], "dist.ProcessGroup"]] = WeakKeyDictionary()
+MOST_RANKS = 1 << 17
+_LONGEST_TIMEOUT = timedelta(days=36500)
+
+
+@dataclass
+class Settings:
+    """What lasts as long as the job's default process group. Groups are reused, never multiplied."""
+
+    timeout: timedelta | None = None
+    debug: bool = False
+    #: The passes' process groups, by channel and partition.
+    own_groups: dict[Any, "dist.ProcessGroup"] = field(default_factory=dict)
+    #: Those that were made for the user, by their ranks.
+    lent_groups: dict[tuple[int, ...], "dist.ProcessGroup"] = field(default_factory=dict)
+
+
+_settings: WeakKeyDictionary[Any, Settings] = WeakKeyDictionary()
 
 
 def init(
@@ -26,6 +42,7 @@ def init(
     device: torch.device | str | None = None,
     backend: str | None = None,
     timeout: float | timedelta | None = None,
+    debug: bool | None = None,
 ) -> torch.device:
     """Join the job, and return this rank's device.
 
@@ -40,12 +57,19 @@ def init(
             and ``MASTER_PORT``.
         device: A device or a device type. Default: CUDA, else NPU, else CPU, by local rank.
         backend: Default: NCCL for CUDA, HCCL for NPU, gloo for the host.
-        timeout: How long a collective waits for the other ranks; a number is in seconds.
+        timeout: How long a collective waits for the other ranks; a number is in seconds. In a job that
+            is joined already, it is set on the passes' own process groups.
+        debug: Have ``apply_passes`` and each call compare the values of the ranks' weights and inputs.
     """
+    timeout = None if timeout is None else as_timeout(timeout)
+    if not isinstance(debug, bool | None):
+        raise TypeError(f"debug must be True or False, not {debug!r}")
     if is_joined():
         rank, world_size = position()
     world_size = _setting(world_size, "WORLD_SIZE", 1)
     rank = _setting(rank, "RANK", 0 if world_size == 1 else None)
+    if world_size > MOST_RANKS:
+        raise ValueError(f"a job may have at most {MOST_RANKS} ranks, not {world_size}")
     if not 0 <= rank < world_size:
         raise ValueError(f"rank {rank} is outside a world of {world_size}")
     chosen = select_device(device, _setting(local_rank, "LOCAL_RANK", rank))
@@ -55,11 +79,32 @@ def init(
             init_method=init_method,
             rank=rank,
             world_size=world_size,
-            timeout=timedelta(seconds=timeout) if isinstance(timeout, (int, float)) else timeout,
+            timeout=timeout,
         )
         atexit.unregister(leave)
         atexit.register(leave)
+    current = settings()
+    if timeout is not None:
+        current.timeout = timeout
+        for group in current.own_groups.values():
+            group.set_timeout(timeout)
+    if debug is not None:
+        current.debug = debug
     return chosen
+
+
+def as_timeout(timeout: object) -> timedelta:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if not isinstance(seconds, (int, float)) or not 0.001 <= seconds <= _LONGEST_TIMEOUT.total_seconds():
+        raise ValueError(f"timeout must be seconds or a timedelta, from 1 ms to 100 years, not {timeout!r}")
+    return timedelta(seconds=seconds)
+
+
+def settings() -> Settings:
+    """Without a job, there is nothing to set."""
+    if simulation() or not is_joined():
+        return Settings()
+    return _settings.setdefault(dist.group.WORLD, Settings())
 
 
 def join_if_launched() -> None:
@@ -103,7 +148,7 @@ def group_for_user(ranks: tuple[int, ...]) -> "dist.ProcessGroup | None":
         return None
     if len(ranks) == dist.get_world_size():
         return dist.group.WORLD
-    lent = _lent.setdefault(dist.group.WORLD, {})
+    lent = settings().lent_groups
     if ranks not in lent:
         timeout = group_timeout(dist.group.WORLD, torch.device("cpu"))
         lent[ranks] = dist.new_group(list(ranks), timeout=timeout, use_local_synchronization=True)

@@ -18,8 +18,9 @@ from torch import Tensor, nn
 from surgery._snapshot import Snapshot
 from surgery._torch import become, make_wrapper, uncompiled, without_torch_function, write_count
 from surgery._tree import find, map_operands
-from surgery.comm.agreement import gather_text, generators_of, lockstep, noise_mark
+from surgery.comm.agreement import generators_of, lockstep, noise_mark
 from surgery.comm.group import Group
+from surgery.comm.messages import gather_text
 from surgery.comm.parcel import Form, Parcel, broadcast_parcel, pack, unpack
 from surgery.layers.batch import AXIS, Batch
 from surgery.rewrite.report import PassReport
@@ -127,7 +128,7 @@ class TakeTurns:
         if not self._open:
             if follows or not (self._leads.get(kind) and kind in self._outlines):
                 return self._together(kind, method, args, kwargs)
-            with lockstep(self.within.name, (args, kwargs), self.group):
+            with lockstep(self.within.name, (args, kwargs), self.group, self.model):
                 pass  # the later turns can't compare, or they would wait for this one
         return self._take_turn(kind, method, args, kwargs)
 

@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from surgery._tree import find, replace
-from surgery.comm.agreement import gather_text
 from surgery.comm.collectives import tracks_grad
 from surgery.comm.dtensor import is_dtensor, reshard_dtensor
 from surgery.comm.group import Group
+from surgery.comm.messages import gather_text
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
 from surgery.sharding.tensor import DistributedTensor, piece, whole, wrap

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from surgery import _tree
-from surgery.comm.agreement import gather_text, generators_of
+from surgery.comm.agreement import generators_of
 from surgery.comm.collectives import even_intervals, widened
 from surgery.comm.group import Group
+from surgery.comm.messages import gather_text
 from surgery.comm.parcel import Link, broadcast_tree, pack
 from surgery.layers.batch import Batch
 from surgery.pipeline.journal import Journal, value_of

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from surgery import _tree
 from surgery._meta import dense_like
 from surgery._torch import PARAMETER_FLAG, make_wrapper, tensor_tables, without_torch_function
-from surgery.comm.agreement import gather_numbers
 from surgery.comm.group import Group
+from surgery.comm.messages import gather_numbers
 from surgery.rewrite.paths import join
 from surgery.sharding.dispatch import QUERIES
 from surgery.sharding.tensor import Proxy, ShardedTensor, reduced, whole, wrap

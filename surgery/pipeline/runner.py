@@ -41,7 +41,7 @@ class Runner:
         train, group = _training.get(), self.stages.group
         if current.get() is not None or (group.size == self.stages.microbatches == 1 and train is None):
             return method(*args, **kwargs)
-        with lockstep(self.name, (args, kwargs), group), setting(_training, None):
+        with lockstep(self.name, (args, kwargs), group, self.stages.model), setting(_training, None):
             call = Call(self.stages, self.batch, method, *_tree.replace(Tensor, whole, (args, kwargs)))
             if train is not None:
                 return train(call)

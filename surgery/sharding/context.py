@@ -1,12 +1,12 @@
 """What a sharded tensor knows of the model that it travels through."""
 
-import inspect
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import nn
+
+from surgery._stack import running_module
 
 if TYPE_CHECKING:
     from surgery.sharding.attention.grid import AttentionGrid
@@ -37,18 +37,5 @@ class Context:
         return RuntimeError(f"in {self._running_module()}: {message}")
 
     def _running_module(self) -> str:
-        """Found from the call stack, so that the sharded path pays nothing for it."""
-        paths = {} if self.model is None else {id(m): path for path, m in self.model.named_modules()}
-        for owner, _ in callers():
-            if id(owner) in paths:
-                return paths[id(owner)] or type(owner).__name__
-        return "the backward pass or outside the model"
-
-
-def callers() -> Iterator[tuple[Any, str]]:
-    """For each method on the call stack, from the innermost: its object and its Python module."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        if frame.f_code.co_varnames[:1] == ("self",):
-            yield frame.f_locals.get("self"), frame.f_globals.get("__name__", "")
-        frame = frame.f_back
+        path = None if self.model is None else running_module(self.model)
+        return path or "the backward pass or outside the model"

@@ -165,7 +165,7 @@ class Boundary:
             if group := next((group for group in groups if group.size > 1 or self.group.size == 1), None):
                 with region(self.axis, group):
                     return method(*args, **kwargs)
-        with lockstep(self.name, (args, kwargs), self.group):
+        with lockstep(self.name, (args, kwargs), self.group, self.owner):
             return run_in_region(self.axis, self.group, self.owner, method, args, kwargs, self.context)
 
 

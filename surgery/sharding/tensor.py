@@ -19,9 +19,9 @@ from torch import Tensor, nn
 
 from surgery._meta import dense_like, infer, stride_order
 from surgery._torch import make_wrapper
-from surgery.comm.agreement import digest, gather_numbers
 from surgery.comm.collectives import all_reduce, tracks_grad
 from surgery.comm.group import Group, Level
+from surgery.comm.messages import digest, gather_numbers
 from surgery.comm.world import position
 from surgery.local.mosaic import Mosaic
 from surgery.sharding.context import Context

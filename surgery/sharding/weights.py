@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from surgery._meta import dense_like
+from surgery._stack import callers
 from surgery._torch import PARAMETER_FLAG, become
-from surgery.sharding.context import Context, callers
+from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
 from surgery.sharding.pieces import at_level
 from surgery.sharding.table import SUBSTITUTES

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from surgery._snapshot import Snapshot
 from surgery._tree import find, replace
-from surgery.comm.agreement import digest, gather_numbers, gather_text, generators_of
+from surgery.comm.agreement import generators_of
 from surgery.comm.group import Group
+from surgery.comm.messages import digest, gather_numbers, gather_text
 from surgery.layers.conv import AXIS as WIDTH
 from surgery.sharding.region import Exit, plain_tensors, region
 from surgery.tiling import sharing

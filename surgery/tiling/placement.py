@@ -11,12 +11,13 @@ from torch import Tensor, nn
 
 from surgery import _tree
 from surgery._scopes import setting
+from surgery._stack import callers
 from surgery._torch import uncompiled
 from surgery.comm.agreement import lockstep
 from surgery.comm.collectives import tracks_grad
 from surgery.comm.group import Group
 from surgery.layers.conv import AXIS as WIDTH
-from surgery.sharding.context import Context, callers
+from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
 from surgery.sharding.region import active_group, run_in_region
 from surgery.sharding.tensor import DistributedTensor, ShardedTensor, piece, whole, wrap
@@ -55,7 +56,7 @@ class Placement:
             return method(*args, **kwargs)
         if tracks_grad(*self.model.parameters(), *_tree.find(Tensor, (args, kwargs))):
             raise RuntimeError(f"place_output has no gradient: call {self.name} under torch.no_grad()")
-        with lockstep(self.name, (args, kwargs), self.group):
+        with lockstep(self.name, (args, kwargs), self.group, self.model):
             return run_in_region(WIDTH, self.width, self.model, partial(self._run, method), args, kwargs)
 
     def can_skip(self, script: Script) -> bool:

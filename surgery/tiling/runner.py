@@ -98,7 +98,7 @@ class TileRunner:
             self.report.last_call = "all on one rank"
             return self._run_together(method, args, kwargs, everyone)
 
-        with lockstep(self.name, (args, kwargs), everyone):
+        with lockstep(self.name, (args, kwargs), everyone, self.model):
             job = Job(self.model, self._handling, args, kwargs, everyone, self.scripts)
             obstacle, calls, count = None, None, 1
             try:

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from surgery._meta import dense_like
-from surgery.comm.agreement import gather_numbers
 from surgery.comm.collectives import all_reduce, broadcast
+from surgery.comm.messages import gather_numbers
 from surgery.sharding.layout import Layout
 from surgery.tiling.phantom import NotParallel, Origin, Phantom
 from surgery.tiling.rehearsal import Blank

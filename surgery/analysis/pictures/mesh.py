@@ -9,6 +9,7 @@ from surgery.analysis.pictures.canvas import COLORS, color, literal, new_figure
 from surgery.analysis.text import counted
 from surgery.comm.launch import check_count
 from surgery.comm.mesh import Mesh, MeshLike
+from surgery.comm.world import MOST_RANKS
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,7 +26,8 @@ def mesh(sizes: MeshLike) -> "Figure":
     """
     if isinstance(sizes, Mapping):
         for axis, size in sizes.items():
-            check_count(f"the size of the mesh axis {axis!r}", size)
+            check_count(f"the size of the mesh axis {axis!r}", size, MOST_RANKS)
+        check_count("the number of ranks", math.prod(sizes.values()), MOST_RANKS)
         grid = Mesh(dict(sizes), tuple(range(math.prod(sizes.values()))))
     else:
         grid = Mesh.of(sizes)

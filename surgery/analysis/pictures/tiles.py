@@ -11,8 +11,8 @@ from surgery.analysis.call import ModelCall
 from surgery.analysis.pictures.canvas import color, new_figure, require_matplotlib
 from surgery.analysis.trial import Refusal, Trial
 from surgery.api import Passes
-from surgery.comm.agreement import gather_numbers
 from surgery.comm.mesh import MeshLike
+from surgery.comm.messages import gather_numbers
 from surgery.rewrite.edits import wrapper_of
 from surgery.tiling.phantom import NotParallel
 from surgery.tiling.rehearsal import Blank

@@ -17,9 +17,9 @@ from surgery.analysis.verification.differences import Difference, Tolerance, dif
 from surgery.analysis.verification.outcome import Mode, Outcome, perform, perform_original
 from surgery.analysis.verification.result import Verification
 from surgery.api import Passes, report
-from surgery.comm.agreement import gather_text
 from surgery.comm.group import Group
 from surgery.comm.mesh import MeshLike
+from surgery.comm.messages import gather_text
 from surgery.rewrite.edits import wrapper_of
 from surgery.sharding.layout import Layout
 from surgery.tiling.placement import Placement

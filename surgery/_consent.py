@@ -1,0 +1,61 @@
+"""Checking that all ranks ask ``apply_passes`` for the same thing, before any of them starts on it."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from surgery.comm.agreement import agree, roll_call
+from surgery.comm.facts import weight_forms, weight_values
+from surgery.comm.group import Group
+from surgery.comm.mesh import Mesh
+from surgery.comm.simulation import simulation
+from surgery.comm.topology import Topology
+from surgery.comm.world import position, settings
+from surgery.registry.base import Pass
+from surgery.registry.names import name_of
+
+
+def agree_on_passes(
+    passes: Mapping[str, Sequence[Pass]], mesh: Mesh | Topology, axes: Collection[str]
+) -> Group:
+    """The ranks that have made this call together. Passes that spread nothing need no other rank."""
+    if not axes or simulation() or (isinstance(mesh, Mesh) and len(mesh.partition(*axes)[0]) == 1):
+        return Group.alone()
+    # A DeviceMesh has its process groups already, so the ranks along its other axes need not take part.
+    given = mesh if isinstance(mesh, Mesh) and mesh.given_groups else Mesh.of(None)
+    ranks = next(part for part in given.partition(*axes) if position()[0] in part)
+    names = {path: list(map(name_of, listed)) for path, listed in passes.items()}
+    call = (
+        f"apply_passes({names[''] if [*names] == [''] else names}) on {mesh}"
+        + ", debugging" * settings().debug
+    )
+    with roll_call("apply_passes", ranks):
+        agree({"what they call": call}, group := given.group(*axes))
+    return group
+
+
+def agree_on_model(model: nn.Module, passes: Sequence[Pass], mesh: Mesh, strict: bool, group: Group) -> None:
+    """Ranks that share out the work need the same options and weights. Other ranks may have their own."""
+    if group.size == 1 or not (axes := dict.fromkeys(axis for instance in passes for axis in instance.axes)):
+        return
+    teams = [team for team in mesh.partition(*axes) if {*team} <= {*group.ranks}]
+    facts = {"strict": str(strict)} | weight_forms(model)
+    for index, instance in enumerate(passes):
+        for field in dataclasses.fields(instance) if instance.axes else ():
+            if field.compare and not field.metadata.get("per_rank"):
+                subject = f"the option {field.name} of {name_of(instance)} (pass {index + 1})"
+                facts[subject] = _text(getattr(instance, field.name, None))
+    if settings().debug:  # once weights are split, they can't be compared
+        facts |= weight_values(model, next((team for team in teams if position()[0] in team), group.ranks))
+    agree(facts, group, teams=teams)
+
+
+def _text(value: Any) -> str:
+    """The same on every rank for what was written alike, as a ``repr`` with an address is not."""
+    if isinstance(value, (str, int, float, type(None))):
+        return repr(value)
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(_text, value))}]"
+    return str(getattr(value, "__qualname__", type(value).__qualname__))
