@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from surgery._torch import without_dispatch_modes
+from surgery._torch.compiler import is_tracing
 
 _META = torch.device("meta")
 _SCALARS = frozenset({type(None), bool, int, float, str})
+_SYMBOLS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 class Geometry(NamedTuple):
@@ -36,13 +38,32 @@ def infer(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
 
     Results are shared between callers, who must not modify them.
     """
-    return _infer(func, _freeze(args), tuple(kwargs), *map(_freeze, kwargs.values()))
+    key = _freeze(args), tuple(kwargs), *map(_freeze, kwargs.values())
+    return _infer(func, *(numbers(key) if is_tracing() else key))
+
+
+def numbers(value: Any) -> Any:
+    """``value`` with numbers in place of the compiler's symbols. That ties its graph to these numbers."""
+    if kind := _SYMBOLS.get(type(value)):
+        return kind(value)
+    if type(value) in (list, tuple, torch.Size):
+        return type(value)([numbers(item) for item in value])
+    if type(value) is dict:
+        return {name: numbers(item) for name, item in value.items()}
+    return slice(*numbers((value.start, value.stop, value.step))) if type(value) is slice else value
 
 
 def dense_like(tensor: Tensor) -> Tensor:
     """A meta tensor with the shape and the stride order of ``tensor``, and no gaps or overlaps."""
     dense: Tensor = infer(torch.empty_like, (tensor,), {})
     return dense
+
+
+def blank(like: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """``empty_like`` for a meta tensor, which the compiler would not take as an operand."""
+    return torch.empty_strided(
+        like.shape, dense_like(like).stride(), dtype=dtype or like.dtype, device=device
+    )
 
 
 def stride_order(tensor: Tensor) -> list[int]:

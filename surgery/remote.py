@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 
 from surgery._scopes import setting
-from surgery._torch import uncompiled
+from surgery._torch.compiler import uncompiled
 from surgery._tree import find
 from surgery.comm.agreement import generators_of, lockstep
 from surgery.comm.collectives import tracks_grad

@@ -19,6 +19,7 @@ from surgery._meta import stride_order
 from surgery._torch import backward_id
 from surgery.comm.group import Group
 from surgery.comm.waiting import waiting_for
+from surgery.comm.wire import as_bytes, start_all_to_all, summed_in_place
 
 Interval = tuple[int, int]
 Shape = Sequence[int]
@@ -80,11 +81,6 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.float() if tensor.is_floating_point() and tensor.element_size() < 4 else tensor
 
 
-def as_bytes(tensor: Tensor) -> Tensor:
-    flat = tensor.resolve_conj().resolve_neg().contiguous().view(-1)
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # one element may have any stride
-
-
 def _from_bytes(buffer: Tensor, dtype: torch.dtype, shape: Shape) -> Tensor:
     return buffer.view(dtype).view(shape) if buffer.numel() else buffer.new_empty(shape, dtype=dtype)
 
@@ -100,24 +96,13 @@ def start_exchange(
     outgoing = [[send.numel() for send in sends[r] if r != me] for r in range(group.size)]
     incoming = [[math.prod(shape) for shape in shapes[r] if r != me] for r in range(group.size)]
     outbox = torch.empty(sum(map(sum, outgoing)), dtype=like.dtype, device=wire)
-    inbox = torch.empty(sum(map(sum, incoming)), dtype=like.dtype, device=wire)
     remote = (send for r, tensors in enumerate(sends) if r != me for send in tensors)
     for slot, send in zip(outbox.split([*chain(*outgoing), 0]), remote):
         slot.view(send.shape).copy_(send)
-    work = dist.all_to_all_single(
-        as_bytes(inbox),
-        as_bytes(outbox),
-        [sum(counts) * like.element_size() for counts in incoming],
-        [sum(counts) * like.element_size() for counts in outgoing],
-        group=group.handle,
-        async_op=True,
-    )
+    arrived = start_all_to_all(outbox, list(map(sum, outgoing)), list(map(sum, incoming)), group)
 
     def wait() -> list[list[Tensor]]:
-        assert work is not None
-        with waiting_for(group.ranks, "an exchange"):
-            work.wait()
-        slots = iter(inbox.to(like.device).split([*chain(*incoming), 0]))
+        slots = iter(arrived().to(like.device).split([*chain(*incoming), 0]))
         return [
             list(sends[me]) if r == me else [next(slots).view(shape) for shape in shapes[r]]
             for r in range(group.size)
@@ -237,9 +222,7 @@ class _AllReduce(torch.autograd.Function):
         total = widened(local).to(
             group.wire_device(local.device), memory_format=torch.contiguous_format, copy=True
         )
-        with waiting_for(group.ranks, "a sum"):
-            dist.all_reduce(torch.view_as_real(total) if total.is_complex() else total, group=group.handle)
-        return total.to(local.device, local.dtype)
+        return summed_in_place(total, group).to(local.device, local.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surgery._torch.compiler import is_tracing
 from surgery.comm.simulation import simulation
 
 # NPU comes first: torch_npu can be told to answer for torch.cuda too.
@@ -119,6 +120,7 @@ def without_unfolding(convolve: Callable[..., Tensor]) -> Callable[..., Tensor]:
             and not torch.is_autocast_enabled("cpu")
             and not torch.is_grad_enabled()
             and not simulation()
+            and not is_tracing()
         ):
             return convolve(x.to_mkldnn(), weight, *args).to_dense()
         return convolve(x, weight, *args)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from surgery._torch import uncompiled
+from surgery._torch.compiler import uncompiled
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
 from surgery.sharding.pieces import cut_evenly

@@ -10,11 +10,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from surgery._names import unknown
-from surgery._torch import HOOK_ATTRIBUTES, MEMBER_ATTRIBUTES, uncompiled
+from surgery._torch import HOOK_ATTRIBUTES, MEMBER_ATTRIBUTES
+from surgery._torch.compiler import compiling_the_method, only_inlined
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
-from surgery.sharding.region import Boundary, active_group
+from surgery.sharding.region import Boundary, active_group, open_regions
 from surgery.sharding.rules.convolution import keeps_layout
 from surgery.sharding.tensor import DistributedTensor, Proxy, ShardedTensor, on_local, shard
 
@@ -74,6 +75,7 @@ class PatchConv(nn.Module):
     sharding: Sharding
     kernel_size: tuple[int, ...]
 
+    @only_inlined
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(self, PatchConv):  # another library's wrapper kept this method past `undo`
             return type(self).forward(self, *args, **kwargs)
@@ -118,17 +120,36 @@ class PatchConv3d(PatchConv, nn.Conv3d):
         return twin
 
 
-@uncompiled
+def _run_traced(conv: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    from surgery.layers.in_graph import cut_for_convolution
+
+    if AXIS not in open_regions():
+        return NotImplemented
+    sharding, ranks = conv.sharding, open_regions()[AXIS].group.ranks
+    options = sharding.dim, len(conv.kernel_size), id(sharding.context), ranks
+    return _with_first_tensor(lambda x: cut_for_convolution(x, *options), forward, args, kwargs)
+
+
+@compiling_the_method(_run_traced)
 def run_sharded(conv: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call ``forward`` with its first tensor argument cut as ``conv`` wants it."""
-    sharding, spatial_dims = conv.sharding, len(conv.kernel_size)
+    sharding = conv.sharding
     if active_group(AXIS) is None:
         boundary = Boundary(AXIS, sharding.group or Group.world(), type(conv).__name__, conv)
         return boundary(partial(run_sharded, conv, forward), *args, **kwargs)
+    return _with_first_tensor(lambda x: sharding.apply(x, len(conv.kernel_size)), forward, args, kwargs)
+
+
+def _with_first_tensor(
+    cut: Callable[[Tensor], Tensor],
+    forward: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
     if args and isinstance(args[0], Tensor):
-        args = (sharding.apply(args[0], spatial_dims), *args[1:])
-    elif name := next((name for name, value in kwargs.items() if isinstance(value, Tensor)), None):
-        kwargs[name] = sharding.apply(kwargs[name], spatial_dims)
+        args = (cut(args[0]), *args[1:])
+    elif names := [name for name, value in kwargs.items() if isinstance(value, Tensor)]:
+        kwargs[names[0]] = cut(kwargs[names[0]])
     return forward(*args, **kwargs)
 
 

@@ -16,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from surgery._snapshot import Snapshot
-from surgery._torch import become, make_wrapper, uncompiled, without_torch_function, write_count
+from surgery._torch import become, make_wrapper, without_torch_function, write_count
+from surgery._torch.compiler import uncompiled
 from surgery._tree import find, map_operands
 from surgery.comm.agreement import generators_of, lockstep, noise_mark
 from surgery.comm.group import Group
@@ -46,6 +47,7 @@ class Pending(Proxy):
         return self
 
     @classmethod
+    @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in QUERIES:
             with without_torch_function():
@@ -54,6 +56,7 @@ class Pending(Proxy):
         return func(*args, **kwargs)
 
     @classmethod
+    @uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = map_operands(_arrived, args, kwargs or {})
         return func(*args, **kwargs)

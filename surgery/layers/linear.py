@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surgery._torch import backward_id, uncompiled
+from surgery._torch import backward_id
+from surgery._torch.compiler import uncompiled
 from surgery._tree import operands
 from surgery.rewrite.report import PassReport
 from surgery.sharding.advice import Advice

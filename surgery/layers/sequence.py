@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery._torch import uncompiled
+from surgery._torch.compiler import compiling_the_method, only_inlined
 from surgery.sharding.context import Context
 from surgery.sharding.pieces import cut_evenly
-from surgery.sharding.region import Boundary, active_group, call_with_stand_ins
-from surgery.sharding.tensor import Proxy, whole
+from surgery.sharding.region import Boundary, active_group, call_with_stand_ins, open_regions
+from surgery.sharding.tensor import DistributedTensor, Proxy, whole
 
 #: The region's name. Its group spans the mesh axes ``ring`` and ``ulysses``.
 AXIS = "sequence"
@@ -31,31 +31,47 @@ class ShardSequence:
     boundary: Boundary
     parameters: tuple[str, ...]
 
-    @uncompiled
+    def _traced(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        from surgery.layers.in_graph import cut_sequence
+
+        if AXIS not in open_regions():
+            return NotImplemented
+        ranks = open_regions()[AXIS].group.ranks
+        x = self._hidden_states(args, kwargs) if len(ranks) > 1 else None
+        if x is None or isinstance(x, DistributedTensor) or not x.numel() or x.size(self.dim) == 1:
+            return method(*args, **kwargs)
+        stand_in = cut_sequence(x, self.dim % x.ndim, id(self.context), ranks)
+        return call_with_stand_ins(method, args, kwargs, [(x, stand_in)])
+
+    @compiling_the_method(_traced)
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (group := active_group(AXIS)) is None:
             return self.boundary(partial(self, method), *args, **kwargs)
-        if group.size == 1:
-            return method(*args, **kwargs)
-        candidates = [*args, *(kwargs.get(name) for name in self.parameters), *kwargs.values()]
-        x = next(
-            (v for v in candidates if isinstance(v, Tensor) and v.is_floating_point() and v.ndim > 1), None
-        )
-        if x is None or isinstance(x, Proxy) or x.is_nested:
-            return method(*args, **kwargs)
-        if not -x.ndim <= self.dim < x.ndim:
-            raise self.context.error(
-                f"the sequence dim is {self.dim}, but the input has shape {tuple(x.shape)}"
-            )
-        if (stand_in := cut_evenly(x, group, self.dim % x.ndim, self.context)) is x:
+        x = self._hidden_states(args, kwargs) if group.size > 1 else None
+        if x is None or (stand_in := cut_evenly(x, group, self.dim % x.ndim, self.context)) is x:
             return method(*args, **kwargs)
         return call_with_stand_ins(method, args, kwargs, [(x, stand_in)])
+
+    def _hidden_states(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        """None if there are none that can be cut."""
+        for x in [*args, *(kwargs.get(name) for name in self.parameters), *kwargs.values()]:
+            if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1:
+                if isinstance(x, Proxy) or x.is_nested:
+                    return None
+                if not -x.ndim <= self.dim < x.ndim:
+                    shape = tuple(x.shape)
+                    raise self.context.error(
+                        f"the sequence dim is {self.dim}, but the input has shape {shape}"
+                    )
+                return x
+        return None
 
 
 def parameter_names(method: Callable[..., Any]) -> tuple[str, ...]:
     return tuple(inspect.signature(method).parameters)
 
 
+@only_inlined
 def without_nesting(method: Callable[..., Any], src: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Wraps an encoder layer, which the encoder's fast path feeds nested tensors that can't be cut."""
     if not src.is_nested or (group := active_group(AXIS)) is None or group.size == 1:

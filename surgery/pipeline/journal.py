@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from surgery import _tree
 from surgery._snapshot import Snapshot, follow, set_contents
 from surgery._torch import forward_hooks, make_wrapper, set_geometry, without_torch_function, write_count
+from surgery._torch.compiler import uncompiled
 from surgery.comm.parcel import Form, Parcel, pack, unpack
 from surgery.pipeline.noise import Noise
 from surgery.sharding.dispatch import QUERIES
@@ -44,6 +45,7 @@ class Staged(Proxy):
         return self
 
     @classmethod
+    @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in QUERIES:
@@ -53,6 +55,7 @@ class Staged(Proxy):
         return journal.call(getattr(func, "__name__", "an operator"), func, args, kwargs)
 
     @classmethod
+    @uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return cls.__torch_function__(func, types, args, kwargs)
 

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from surgery import _tree
 from surgery._meta import dense_like
 from surgery._torch import PARAMETER_FLAG, make_wrapper, tensor_tables, without_torch_function
+from surgery._torch.compiler import uncompiled
 from surgery.comm.group import Group
 from surgery.comm.messages import gather_numbers
 from surgery.rewrite.paths import join
@@ -24,6 +25,7 @@ class Absent(Proxy):
     path: str
 
     @classmethod
+    @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func not in QUERIES:
             cls.__torch_dispatch__(func, types, args, kwargs)
@@ -31,6 +33,7 @@ class Absent(Proxy):
             return func(*args, **(kwargs or {}))
 
     @classmethod
+    @uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
         raise RuntimeError(
             f"{next(_tree.find(Absent, (args, kwargs))).path} is used outside its block, on a stage that "

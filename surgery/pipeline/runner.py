@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 from surgery import _tree
 from surgery._names import unknown
 from surgery._scopes import setting
-from surgery._torch import uncompiled
+from surgery._torch.compiler import uncompiled
 from surgery.comm.agreement import lockstep
 from surgery.layers.batch import Batch
 from surgery.pipeline.call import Call, Schedule, Stages

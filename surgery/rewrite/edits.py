@@ -10,6 +10,7 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from surgery._snapshot import Snapshot, set_contents
 from surgery._torch import HOOK_ATTRIBUTES, children
+from surgery._torch.compiler import only_inlined
 from surgery._tree import contents
 
 T = TypeVar("T")
@@ -114,12 +115,14 @@ class Wrap:
         self._shadowed: Any = None
 
     @property
+    @only_inlined
     def __wrapped__(self) -> Any:
         """The method underneath. ``inspect.signature`` follows it."""
         if self._shadowed is not None:
             return self._shadowed
         return getattr_static(type(self.owner), self.__name__).__get__(self.owner, type(self.owner))
 
+    @only_inlined
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.wrapper is None:
             return self.__wrapped__(*args, **kwargs)

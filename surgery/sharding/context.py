@@ -2,7 +2,8 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
+from weakref import WeakValueDictionary
 
 from torch import nn
 
@@ -24,6 +25,14 @@ class Context:
     attention: "AttentionGrid | None" = None
     #: Whether pads, upsamples and concatenations are put off, in case a convolution follows.
     defers: bool = False
+
+    #: A compiled graph can hold a number, but no object.
+    by_id: ClassVar["WeakValueDictionary[int, Context]"] = WeakValueDictionary()
+
+    def __new__(cls, *_: Any, **__: Any) -> "Context":
+        self = super().__new__(cls)
+        cls.by_id[id(self)] = self
+        return self
 
     def record(self, operation: str) -> None:
         if self.strict:

@@ -9,6 +9,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
+from surgery._torch.compiler import is_tracing, refuse_to_trace
 from surgery.local.mosaic import Mosaic
 
 
@@ -23,6 +24,8 @@ class Memory:
     stepped: bool = False
     #: Whether it belongs to a plain tensor, whose writes are not seen.
     borrowed: bool = False
+    #: Whether a compiled graph hides some of its views.
+    frozen: bool = False
 
     def __post_init__(self) -> None:
         Memory.alive.add(self)
@@ -33,6 +36,13 @@ class Memory:
         return WeakSet()
 
     def prepare_write(self) -> None:
+        if self.frozen and is_tracing():
+            refuse_to_trace("a graph can't write to a sharded tensor that it was given")
+        if self.frozen:
+            raise RuntimeError(
+                "a compiled graph returned a view of this sharded tensor's memory, so it can't be written to: "
+                "clone() it first, or compile a larger part of the model"
+            )
         while self.readers:
             self.readers.pop().tensor()
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery._meta import dense_like, infer
+from surgery._meta import blank, dense_like, infer
 from surgery._torch import (
     OpOverload,
     decompose,
@@ -17,6 +17,7 @@ from surgery._torch import (
     without_torch_function,
     written_tensors,
 )
+from surgery._torch.compiler import is_tracing, refuse_to_trace
 from surgery._tree import map_operands, map_result, operands
 from surgery.sharding.pool import call_with_pooled, is_pooled, meets_pooled
 from surgery.sharding.replica import Replica
@@ -24,6 +25,7 @@ from surgery.sharding.rules.lists import on_lists, takes_lists
 from surgery.sharding.rules.pointwise import ELEMENTWISE, elementwise, is_pointwise, pointwise
 from surgery.sharding.table import FUNCTIONS, OPERATORS, SUBSTITUTES, Call, Rule
 from surgery.sharding.tensor import DistributedTensor, ShardedTensor, gathered, whole, with_plain_gradient
+from surgery.sharding.tracing import checked, fixed
 
 aten = torch.ops.aten
 
@@ -54,11 +56,18 @@ _OUT_OF_PLACE = {
 
 def call_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """``__torch_function__``: above autograd and autocast."""
+    if func in QUERIES:
+        with without_torch_function():
+            return func(*args, **kwargs)
+    if is_tracing():
+        return checked(_call_function(func, *fixed(args, kwargs)))
+    return _call_function(func, args, kwargs)
+
+
+def _call_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if (substitute := SUBSTITUTES.get(func)) is not None:
         return substitute(*args, **kwargs)
     with without_torch_function():
-        if func in QUERIES:
-            return func(*args, **kwargs)
         if func == _SET_DATA:
             return _set_data(*args)
         if func in _AUTOGRAD_CALLS:
@@ -80,6 +89,8 @@ def call_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
 def call_operator(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """``__torch_dispatch__``: below autograd and autocast."""
     with without_torch_function(), torch.no_grad():
+        if is_tracing():
+            args, kwargs = fixed(args, kwargs)
         rule = _operator_rule(op)
         if rule is None and is_composite(op):
             return decompose(op, args, kwargs)
@@ -206,7 +217,7 @@ def _apply_operator_rule(
         return None
     sharded = _leader(ShardedTensor, args, kwargs)
     if isinstance(out, Tensor) and not out.numel():  # so no sharded tensor is empty on all ranks
-        return torch.empty_like(out, device=kwargs.get("device") or sharded.device)
+        return blank(out, kwargs.get("device") or sharded.device)
     return rule(Call(op, args, kwargs, out, sharded.context), *args, **kwargs)
 
 
@@ -238,6 +249,8 @@ def _gather_view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def _reshape_in_place(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if is_tracing():
+        refuse_to_trace(f"{op} reshapes a sharded tensor in place")
     tensor = args[0]
     view = call_operator(_OUT_OF_PLACE[op], args, kwargs) if op in _OUT_OF_PLACE else None
     if not isinstance(view, ShardedTensor):

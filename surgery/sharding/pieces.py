@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surgery._torch.compiler import is_tracing
 from surgery.comm.collectives import Interval, tracks_grad
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
@@ -59,7 +60,7 @@ def cut_evenly(x: Tensor, group: Group, dim: int, context: Context) -> Tensor:
 
 
 def may_defer(x: ShardedTensor, result: Tensor) -> bool:
-    is_innermost = x.context.defers and not x.cut.group.level
+    is_innermost = x.context.defers and not x.cut.group.level and not is_tracing()
     return is_innermost and not tracks_grad(x) and max(result.shape) <= _LONGEST_DEFERRED
 
 

@@ -1,11 +1,11 @@
 """The stretch of a call inside which tensors may stay sharded."""
 
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +17,9 @@ from surgery._torch import (
     backward_id,
     next_node_number,
     running_node_number,
-    uncompiled,
     write_count,
 )
+from surgery._torch.compiler import compiling_the_method, uncompiled
 from surgery._tree import operands, replace
 from surgery.comm.agreement import lockstep
 from surgery.comm.collectives import tracks_grad
@@ -37,7 +37,14 @@ class Region(NamedTuple):
     context: Context | None = None
 
 
-_open: ContextVar[Mapping[str, Region]] = ContextVar("open_regions", default=MappingProxyType({}))
+class _Open(threading.local):
+    """Not a context variable, which the compiler can't read."""
+
+    def __init__(self) -> None:
+        self.regions: Mapping[str, Region] = {}
+
+
+_open = _Open()
 _plain = ContextVar("plain_tensors", default=False)
 # Not a context variable, because autograd has threads of its own.
 _reopened: dict[str, tuple[int, range, Group]] = {}
@@ -45,12 +52,21 @@ _reopened: dict[str, tuple[int, range, Group]] = {}
 
 def region(axis: str, group: Group, context: Context | None = None) -> AbstractContextManager[None]:
     """Inside, the layers of mesh axis ``axis`` shard over ``group`` and leave their results sharded."""
-    return regions({**_open.get(), axis: Region(group, context)})
+    return regions({**_open.regions, axis: Region(group, context)})
 
 
-def regions(wanted: Mapping[str, Region]) -> AbstractContextManager[None]:
+@contextmanager
+def regions(wanted: Mapping[str, Region]) -> Iterator[None]:
     """Inside, just these regions are open."""
-    return setting(_open, wanted)
+    outer, _open.regions = _open.regions, wanted
+    try:
+        yield
+    finally:
+        _open.regions = outer
+
+
+def open_regions() -> Mapping[str, Region]:
+    return _open.regions
 
 
 def plain_tensors(wanted: bool = True) -> AbstractContextManager[None]:
@@ -58,12 +74,11 @@ def plain_tensors(wanted: bool = True) -> AbstractContextManager[None]:
     return setting(_plain, wanted)
 
 
-open_regions = _open.get
 wants_plain_tensors = _plain.get
 
 
 def active_group(axis: str) -> Group | None:
-    if axis in (found := _open.get()):
+    if axis in (found := _open.regions):
         return found[axis].group
     if axis in _reopened:
         backward, nodes, group = _reopened[axis]
@@ -155,7 +170,10 @@ class Boundary:
     owner: Any = None
     context: Context | None = None
 
-    @uncompiled
+    def _traced(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs) if self.axis in open_regions() else NotImplemented
+
+    @compiling_the_method(_traced)
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if active_group(self.axis) is not None:
             return method(*args, **kwargs)
@@ -204,12 +222,22 @@ def call_with_stand_ins(
     pairs: list[tuple[Tensor, Tensor]],
 ) -> Any:
     """Call ``method`` with a new copy in place of some arguments, and pass its writes on to the originals."""
-    copies = {id(original): copy for original, copy in pairs}
     result = method(
-        *(copies.get(id(value), value) for value in args),
-        **{name: copies.get(id(value), value) for name, value in kwargs.items()},
+        *(_stand_in(value, pairs) for value in args),
+        **{name: _stand_in(value, pairs) for name, value in kwargs.items()},
     )
     for original, copy in pairs:
-        if copy.memory.writes if isinstance(copy, ShardedTensor) else write_count(copy) != 0:
-            original.copy_(joined(copy))
+        pass_writes_on(original, copy)
     return result
+
+
+def _stand_in(value: Any, pairs: list[tuple[Tensor, Tensor]]) -> Any:
+    for original, copy in pairs:
+        if value is original:
+            return copy
+    return value
+
+
+def pass_writes_on(original: Tensor, copy: Tensor) -> None:
+    if copy.memory.writes if isinstance(copy, ShardedTensor) else write_count(copy) != 0:
+        original.copy_(joined(copy))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from surgery._meta import infer
 from surgery._torch import decompose, is_composite, make_wrapper, without_torch_function, written_tensors
+from surgery._torch.compiler import uncompiled
 from surgery._tree import map_operands, map_result
 from surgery.sharding.tensor import DistributedTensor, ShardedTensor, piece, whole
 
@@ -61,6 +62,7 @@ class ReplicaView(DistributedTensor):
         return self
 
     @classmethod
+    @uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         with without_torch_function(), torch.no_grad():

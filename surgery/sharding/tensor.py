@@ -12,6 +12,7 @@ import copy
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from importlib import import_module
 from typing import Any, NoReturn
 
 import torch
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 
 from surgery._meta import dense_like, infer, stride_order
 from surgery._torch import make_wrapper
+from surgery._torch.compiler import TRACED_TYPES, is_tracing, uncompiled
 from surgery.comm.collectives import all_reduce, tracks_grad
 from surgery.comm.group import Group, Level
 from surgery.comm.messages import digest, gather_numbers
@@ -30,11 +32,18 @@ from surgery.sharding.layout import Layout
 
 
 @cache
-def _dispatch() -> Any:
-    """The rules are written with these classes, so they can't be imported first."""
-    from surgery.sharding import dispatch
+def _above(name: str) -> Any:
+    """A module that is written with these classes, and so can't be imported first."""
+    return import_module(f"surgery.sharding.{name}")
 
-    return dispatch
+
+class _FlattenIfInnermost:
+    """The compiler takes the tensors that have this method, and leaves the others to run eagerly."""
+
+    def __get__(self, tensor: "ShardedTensor | None", owner: type) -> Any:
+        if tensor is not None and tensor.cut.group.level:
+            raise AttributeError("only a tensor that is cut by positions can be compiled")
+        return _above("tracing").flatten.__get__(tensor, owner)
 
 
 class Proxy(Tensor):
@@ -47,38 +56,48 @@ class DistributedTensor(Tensor):
     context: Context
 
     @classmethod
+    @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if len(types) > 1 and any(issubclass(kind, Proxy) for kind in types):
             return NotImplemented
-        return _dispatch().call_function(func, args, kwargs or {})
+        return _above("dispatch").call_function(func, args, kwargs or {})
 
     def settled(self) -> Tensor:
         """The same values as a ``ShardedTensor`` or a plain tensor, for reading."""
         raise NotImplementedError
 
+    @uncompiled
     def tolist(self) -> Any:
         return gathered(self, "tolist").tolist()
 
+    @uncompiled
     def numpy(self, *, force: bool = False) -> Any:
         array = gathered(self, "numpy").numpy(force=force)
         array.flags.writeable = False  # a write could not reach the pieces
         return array
 
+    @uncompiled
     def __reduce_ex__(self, protocol: Any) -> Any:
         return gathered(self, "pickle").detach().__reduce_ex__(protocol)
 
+    @uncompiled
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self.detach().clone().requires_grad_(self.requires_grad)
 
+    @uncompiled
     def data_ptr(self) -> NoReturn:
         raise self.context.error(
             "the memory of a sharded tensor was asked for, but no rank holds all of it. "
             "Name the module in exclude= to give it whole tensors."
         )
 
-    def untyped_storage(self) -> NoReturn:
-        self.data_ptr()
+    @uncompiled
+    def untyped_storage(self) -> torch.UntypedStorage:
+        if not is_tracing():  # the compiler only asks which tensors share one
+            self.data_ptr()
+        return super().untyped_storage()
 
+    @uncompiled
     def __dlpack__(self, **_: Any) -> NoReturn:
         self.data_ptr()
 
@@ -114,6 +133,10 @@ class ShardedTensor(DistributedTensor):
     def local(self) -> Tensor:
         return self.held.tensor() if isinstance(self.held, Deferred) else self.held
 
+    @local.setter
+    def local(self, piece: Tensor) -> None:
+        self.held = piece
+
     @property
     def deferred(self) -> Deferred | None:
         """The piece, if it has not been written out."""
@@ -125,13 +148,23 @@ class ShardedTensor(DistributedTensor):
         return (self.deferred and self.deferred.mosaic) or Mosaic.of(self.local)
 
     @classmethod
+    @uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if any(kind is not cls for kind in types):
+        if any(kind is not cls and kind not in TRACED_TYPES for kind in types):
             return NotImplemented
-        return _dispatch().call_operator(func, args, kwargs or {})
+        return _above("dispatch").call_operator(func, args, kwargs or {})
 
     def settled(self) -> Tensor:
         return self
+
+    __tensor_flatten__ = _FlattenIfInnermost()
+
+    @staticmethod
+    def __tensor_unflatten__(*args: Any) -> Any:
+        return _above("tracing").unflatten(*args)
+
+    def __coerce_same_metadata_as_tangent__(self, *args: Any) -> Any:
+        return _above("tracing").as_tangent(self, *args)
 
     @property
     def is_weight(self) -> bool:
@@ -143,15 +176,18 @@ class ShardedTensor(DistributedTensor):
         """Its cuts, from the outermost in. This and the next two are named as in ``DTensor``."""
         return tuple(cuts_of(self))
 
+    @uncompiled
     def to_local(self) -> Tensor:
         """What this rank holds."""
         local = _unwrap(self)
         return local.to_local() if isinstance(local, ShardedTensor) else local
 
+    @uncompiled
     def full_tensor(self) -> Tensor:
         """The whole, as a plain tensor. Every rank must ask."""
         return whole(self)
 
+    @uncompiled
     def __deepcopy__(self, memo: Any) -> Tensor:
         twin = super().__deepcopy__(memo)
         if self.is_weight:

@@ -11,6 +11,7 @@ from torch import Tensor
 from surgery._meta import infer
 from surgery._scopes import setting
 from surgery._torch import OpOverload, decompose, is_composite, make_wrapper, set_geometry, written_tensors
+from surgery._torch.compiler import uncompiled
 from surgery._tree import map_result, operands
 
 _allowed = ContextVar("phantoms_allowed", default=False)
@@ -48,6 +49,7 @@ class Phantom(Tensor):
         return self
 
     @classmethod
+    @uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if not _allowed.get():
             raise NotParallel(

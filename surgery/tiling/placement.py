@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from surgery import _tree
 from surgery._scopes import setting
 from surgery._stack import callers
-from surgery._torch import uncompiled
+from surgery._torch.compiler import uncompiled
 from surgery.comm.agreement import lockstep
 from surgery.comm.collectives import tracks_grad
 from surgery.comm.group import Group

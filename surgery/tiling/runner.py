@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from surgery._scopes import setting
-from surgery._torch import uncompiled
+from surgery._torch.compiler import uncompiled
 from surgery.comm.agreement import lockstep
 from surgery.comm.group import Group
 from surgery.layers.conv import AXIS as WIDTH
@@ -57,6 +57,7 @@ class TileRunner:
             return method(*args, **kwargs)
         return call_with_plain_tensors(partial(self._run, method), args, kwargs)
 
+    @uncompiled
     def per_tile(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         runner, handler = _active.get() or (None, None)
         if runner is self and self.progress is not None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery._meta import dense_like
+from surgery._meta import blank, dense_like
 from surgery.sharding.table import Call, rule
 from surgery.sharding.tensor import ShardedTensor, wrap
 
@@ -32,21 +32,19 @@ def new_strided(call: Call, x: ShardedTensor, size: list[int], stride: list[int]
 
 @rule(aten.rand_like.default, aten.randn_like.default, aten.randint_like.default, aten.randint_like.low_dtype)
 def random_like(call: Call, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
-    return _own_piece(
-        call.func(torch.empty_like(call.out, dtype=x.dtype, device=x.device), *args, **kwargs), x
-    )
+    return _own_piece(call.func(blank(call.out, x.device, x.dtype), *args, **kwargs), x)
 
 
 @rule(aten.bernoulli_.float, aten.normal_.default, aten.uniform_.default, aten.exponential_.default)
 def fill_random(call: Call, x: ShardedTensor, *args: Any, **kwargs: Any) -> Tensor:
-    blank = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
-    x.local.copy_(x.cut.take(call.func(blank, *args, **kwargs)))
+    noise = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+    x.local.copy_(x.cut.take(call.func(noise, *args, **kwargs)))
     return x
 
 
 @rule(aten.native_dropout.default)
 def dropout(call: Call, x: ShardedTensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
-    scales, mask = call.func(torch.ones_like(dense_like(x), device=x.device), p, train)
+    scales, mask = call.func(blank(x, x.device).fill_(1), p, train)
     return x * scales, _own_piece(mask, x)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surgery._meta import blank
 from surgery._tree import map_operands
 from surgery.comm.collectives import all_gather, widened
 from surgery.sharding.layout import Layout
@@ -153,4 +154,4 @@ def _finished(result: Tensor, like: Tensor) -> Tensor:
     if isinstance(result, ShardedTensor) and like.is_contiguous():
         return result.reshape(like.shape).to(like.dtype, copy=True, memory_format=torch.contiguous_format)
     result = whole(result)
-    return torch.empty_like(like, device=result.device).copy_(result.reshape(like.shape))
+    return blank(like, result.device).copy_(result.reshape(like.shape))

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery._meta import dense_like, infer
+from surgery._meta import blank, dense_like, infer
 from surgery.sharding.deferral import Deferred
 from surgery.sharding.layout import Layout
 from surgery.sharding.replica import Replica
@@ -165,7 +165,7 @@ def slice_(
 def _slice(x: ShardedTensor, dim: int, indices: range, like: Tensor) -> Tensor | None:
     layout = x.cut
     if not like.numel():
-        return torch.empty_like(like, device=x.device)
+        return blank(like, x.device)
     if dim != layout.dim:
         return _view_of(x, aten.slice(x.local, dim, indices.start, indices.stop, indices.step), layout, like)
 

@@ -1,11 +1,10 @@
 """Every use of private torch API, so that a new torch release is checked in one place."""
 
-import sys
 from collections.abc import Callable
 from datetime import timedelta
-from functools import cache, wraps
+from functools import cache
 from types import FunctionType
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +16,6 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 __all__ = ["OpOverload", "TorchDispatchMode", "suggest_memory_format"]
 
 T = TypeVar("T", bound=Tensor)
-P = ParamSpec("P")
-R = TypeVar("R")
 
 without_torch_function: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 with_torch_function: Callable[[], Any] = torch._C._EnableTorchFunction
@@ -47,17 +44,6 @@ def running_node_number() -> int:
     """The number of the autograd node whose backward is running, or -1."""
     node = torch._C._current_autograd_node()
     return -1 if node is None else int(node._sequence_nr())
-
-
-def uncompiled(function: Callable[P, R]) -> Callable[P, R]:
-    """``torch.compiler.disable``, without importing the compiler for those who don't use it."""
-    disabled = torch._disable_dynamo(function)
-
-    @wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
-
-    return call
 
 
 def after_backward(callback: Callable[[], None]) -> None:

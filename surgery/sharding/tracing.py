@@ -1,0 +1,86 @@
+"""Sharded tensors under ``torch.compile``.
+
+The compiler runs the rules on fake pieces, and records this rank's operations and collectives. Layouts
+are worked out from real numbers, so a graph serves one shape.
+
+A graph keeps no ``Memory`` up to date. So it is not allowed to write to the sharded tensors that it is
+given, and where it hands out a second view of some memory, that can't be written to afterwards.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakValueDictionary, ref
+
+from torch import Tensor
+
+from surgery._meta import Geometry, numbers
+from surgery._torch import storage_id, without_dispatch_modes
+from surgery._torch.compiler import coerce_plain_gradients, is_tracing, mark_static, refuse_to_trace
+from surgery._tree import map_operands, operands
+from surgery.sharding.context import Context
+from surgery.sharding.deferral import Memory
+from surgery.sharding.layout import Layout
+from surgery.sharding.tensor import DistributedTensor, ShardedTensor, shard, whole
+
+# The memory of the tensors that have gone into a graph or come out of one, by the storage of their pieces.
+_crossed: "WeakValueDictionary[int, Memory]" = WeakValueDictionary()
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A sharded tensor without its piece and its shape. The compiler keeps it, and compares it."""
+
+    cut: Layout
+    offset: int
+    context: "ref[Context]"
+    written: bool
+    stepped: bool
+
+    def __deepcopy__(self, memo: Any) -> "Outline":
+        return self
+
+
+def flatten(x: ShardedTensor) -> tuple[list[str], Outline]:
+    mark_static(x)
+    mark_static(x.local)
+    if not is_tracing():
+        _crossed[storage_id(x.local)] = x.memory
+    offset, memory = int(x.storage_offset()), x.memory
+    return ["local"], Outline(x.cut, offset, ref(x.context), memory.writes > 0, memory.stepped)
+
+
+def unflatten(pieces: dict[str, Tensor], outline: Outline, shape: Any, stride: Any) -> ShardedTensor:
+    local, context = pieces["local"], outline.context() or Context()
+    with without_dispatch_modes():
+        like = Geometry(numbers(shape), numbers(stride), outline.offset, local.dtype).on_meta()
+    memory = Memory(int(outline.written), outline.stepped, frozen=is_tracing())
+    if is_tracing():
+        coerce_plain_gradients(as_tangent)
+    elif (earlier := _crossed.setdefault(storage_id(local), memory)) is not memory:
+        earlier.frozen = memory.frozen = True
+    return ShardedTensor(local, outline.cut, like, context, memory)
+
+
+def as_tangent(grad: Tensor, outline: Any, kind: type | None = None) -> Tensor | None:
+    """``grad`` as the compiled backward pass expects it, or None if it expects a stranger's class."""
+    if isinstance(outline, Outline):
+        return shard(grad, outline.cut, outline.context() or Context())
+    return whole(grad) if isinstance(grad, DistributedTensor) and kind is Tensor else None
+
+
+def fixed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments of a call, with numbers in place of the compiler's symbols."""
+
+    def static(x: Tensor) -> Tensor:
+        return x if all(type(size) is int for size in x.shape) else x.view(numbers(x.shape))
+
+    return map_operands(static, numbers(args), numbers(kwargs))
+
+
+def checked(result: Any) -> Any:
+    """``result``, if it may become a value in a graph."""
+    if any(
+        isinstance(x, DistributedTensor) and not isinstance(x, ShardedTensor) for x in operands((result,), {})
+    ):
+        refuse_to_trace("this view of a sharded tensor needs a replica")
+    return result
