@@ -1,7 +1,9 @@
 """The private API of ``torch.compile``. None of it imports the compiler for those who don't use it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial, wraps
+from itertools import islice
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -32,10 +34,40 @@ def refuse_to_trace(reason: str) -> NoReturn:
     raise UnsupportedFakeTensorException(reason)
 
 
+def refuse_to_cache() -> NoReturn:
+    from torch._functorch._aot_autograd.autograd_cache import BypassAOTAutogradCache
+
+    raise BypassAOTAutogradCache("what a sharded tensor is traced into depends on the job")
+
+
+class Flatten:
+    """The method ``__tensor_flatten__``, for a class of which the compiler may take only some tensors.
+
+    It would treat the others as objects that are no tensors, so code that has one is left to run eagerly.
+    """
+
+    def __init__(self, method: Callable[[Any], Any] | None = None, only_if: Any = None) -> None:
+        self.method, self.only_if = method, only_if
+
+    def __get__(self, tensor: Tensor | None, owner: type) -> Any:
+        if self.method and (tensor is None or self.only_if(tensor)):
+            return self.method.__get__(tensor, owner)
+        if tensor is not None and is_tracing() and _is_reading_bytecode():
+            from torch._dynamo.exc import SkipFrame
+
+            raise SkipFrame(f"this {owner.__name__} can't be compiled")
+        raise AttributeError("__tensor_flatten__")
+
+
+def _is_reading_bytecode() -> bool:
+    """As opposed to running operations on fake tensors."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None
+
+
 def uncompiled(function: F) -> F:
     """``torch.compiler.disable``, at no cost for a call."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
-    return _skipped(function, _FrameAction.SKIP)
+    return inlined_or_eager(function)
 
 
 def only_inlined(function: F) -> F:
@@ -44,6 +76,11 @@ def only_inlined(function: F) -> F:
     Code that all modules share would soon reach the limit on recompilations.
     """
     return _skipped(function, _FrameAction.DEFAULT)
+
+
+def inlined_or_eager(function: F) -> F:
+    """As ``only_inlined``, and no graph starts in what it calls either."""
+    return _skipped(function, _FrameAction.SKIP)
 
 
 def _skipped(function: F, inside: _FrameAction) -> F:
@@ -77,6 +114,11 @@ def compiling_the_method(traced: Callable[..., Any]) -> Callable[[F], F]:
     return decorate
 
 
+def without_compiler(method: Callable[..., Any]) -> Callable[..., Any]:
+    """For such a wrapper, in a call where the method had better run eagerly."""
+    return method.args[1] if isinstance(method, partial) and method.func is _under else method
+
+
 def _under(compiler: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     outer = set_eval_frame(compiler)
     try:
@@ -90,12 +132,42 @@ def mark_static(tensor: Tensor) -> None:
     tensor._dynamo_static_indices = set(range(tensor.ndim))  # type: ignore[attr-defined]
 
 
-def in_order(operator: Any) -> Any:
-    """Keep the calls of a custom operator from being dropped, repeated or reordered."""
+def collective_operator(name: str, function: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+    """A custom operator whose calls the compiler does not drop, repeat or reorder."""
+    from torch._inductor import ir
+    from torch._inductor.lowering import register_lowering
     from torch._library.effects import EffectType
 
-    operator.register_effect(EffectType.ORDERED)
+    definition = torch.library.custom_op(name, function, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+    definition.register_fake(fake)
+    definition.register_effect(EffectType.ORDERED)
+    operator = definition._opoverload
+
+    # Inductor's scheduler ignores the effect, and would order the calls by each rank's own sizes.
+    @register_lowering(operator, type_promotion_kind=None)
+    def lower(*args: Any) -> Any:
+        kernel: Any = ir._CollectiveKernel.create_out_of_place(operator, *args)
+        return ir.TensorBox.create(kernel)
+
     return operator
+
+
+@contextmanager
+def saving_collectives() -> Iterator[None]:
+    """Have the results of the collectives inside kept for the backward pass, even under a checkpoint.
+
+    Each rank would recompute only those that it needs, and outside the order that the others keep.
+    """
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    nodes: Any = mode.tracer.graph.nodes if (mode := get_proxy_mode()) else ()
+    before = len(nodes)
+    yield
+    for node in islice(reversed(nodes), len(nodes) - before):
+        if node.target is torch.ops.higher_order.with_effects and node.args[1].namespace == "surgery":
+            for part in node, *node.users:
+                part.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
 def process_group_named(name: str) -> Any:

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from surgery._torch.compiler import in_order, is_tracing, process_group_named
+from surgery._torch.compiler import collective_operator, is_tracing, process_group_named
 from surgery.comm.group import Group
 from surgery.comm.waiting import waiting_for
 
@@ -18,7 +18,7 @@ def start_all_to_all(
 ) -> Callable[[], Tensor]:
     """Start sending ``outgoing[r]`` elements to each rank ``r``. The function waits, and gives what came."""
     if is_tracing():
-        received: Tensor = _operators().all_to_all(outbox, outgoing, incoming, group.handle.group_name)
+        received: Tensor = _all_to_all_operator()(outbox, outgoing, incoming, group.handle.group_name)
         return lambda: received
     return _start_all_to_all(outbox, outgoing, incoming, group)
 
@@ -48,7 +48,7 @@ def _start_all_to_all(
 def summed_in_place(buffer: Tensor, group: Group) -> Tensor:
     """The sum over the ranks. ``buffer`` is used up."""
     if is_tracing():
-        total: Tensor = _operators().all_reduce(buffer, group.handle.group_name)
+        total: Tensor = _all_reduce_operator()(buffer, group.handle.group_name)
         return total
     return _sum_in_place(buffer, group)
 
@@ -65,20 +65,19 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 
 @cache
-def _operators() -> Any:
-    """Each rank compiles a graph of its own, and all must keep every collective, in the same order."""
-
-    @in_order
-    @torch.library.custom_op("surgery::all_to_all", mutates_args=())
+def _all_to_all_operator() -> Any:
     def all_to_all(outbox: Tensor, outgoing: Sequence[int], incoming: Sequence[int], group: str) -> Tensor:
         return _start_all_to_all(outbox, outgoing, incoming, Group.of(process_group_named(group)))()
 
-    @in_order
-    @torch.library.custom_op("surgery::all_reduce", mutates_args=())
+    return collective_operator(
+        "surgery::all_to_all", all_to_all, lambda x, _, sizes, __: x.new_empty(sum(sizes))
+    )
+
+
+@cache
+def _all_reduce_operator() -> Any:
     def all_reduce(local: Tensor, group: str) -> Tensor:
         buffer = local.clone(memory_format=torch.contiguous_format)
         return _sum_in_place(buffer, Group.of(process_group_named(group)))
 
-    all_to_all.register_fake(lambda outbox, outgoing, incoming, group: outbox.new_empty(sum(incoming)))
-    all_reduce.register_fake(lambda local, group: local.new_empty(local.shape))
-    return torch.ops.surgery
+    return collective_operator("surgery::all_reduce", all_reduce, lambda x, _: x.new_empty(x.shape))

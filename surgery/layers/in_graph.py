@@ -1,6 +1,7 @@
 """The layers' steps as nodes of a compiled graph. Importing this loads the compiler."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,7 @@ from surgery.layers import conv, sequence
 from surgery.sharding import region
 from surgery.sharding.context import Context
 from surgery.sharding.pieces import cut_evenly
-from surgery.sharding.tracing import fixed
+from surgery.sharding.tracing import traced
 
 torch.compiler.allow_in_graph(region.pass_writes_on)
 
@@ -18,14 +19,10 @@ torch.compiler.allow_in_graph(region.pass_writes_on)
 
 
 @torch.compiler.allow_in_graph
-def cut_for_convolution(x: Tensor, dim: int, spatial_dims: int, context: int, ranks: Sequence[int]) -> Tensor:
-    (x, dim), _ = fixed((x, dim), {})
-    return conv.Sharding(dim, None, Context.by_id[context]).apply(x, spatial_dims)
+def cut_for_convolution(x: Tensor, dim: int, spatial_dims: int, context: int, ranks: Sequence[int]) -> Any:
+    return traced(conv.Sharding(int(dim), None, Context.by_id[context]).apply, x, spatial_dims)
 
 
 @torch.compiler.allow_in_graph
-def cut_sequence(x: Tensor, dim: int, context: int, ranks: Sequence[int]) -> Tensor:
-    (x, dim), _ = fixed((x, dim), {})
-    group = region.active_group(sequence.AXIS)
-    assert group is not None
-    return cut_evenly(x, group, dim, Context.by_id[context])
+def cut_sequence(x: Tensor, dim: int, context: int, ranks: Sequence[int]) -> Any:
+    return traced(cut_evenly, x, region.active_group(sequence.AXIS), dim, Context.by_id[context])

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from surgery import _tree
 from surgery._scopes import setting
 from surgery._torch import forward_hooks, storage_id
+from surgery._torch.compiler import uncompiled
 from surgery.comm.parcel import Link, pack, unpack
 from surgery.pipeline.cargo import Cargo
 from surgery.pipeline.journal import Journal, Staged, value_of
@@ -45,6 +46,7 @@ class Block:
     stage: Stage
     stages: int
 
+    @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.stages == 1:
             return method(*args, **kwargs)

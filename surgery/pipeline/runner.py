@@ -1,6 +1,6 @@
 """The wrapper on a staged model's methods, and the functions for its users."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar, get_args
@@ -20,7 +20,7 @@ from surgery.pipeline.placement import Stage
 from surgery.pipeline.run import Block, current
 from surgery.rewrite.edits import wrapper_of
 from surgery.rewrite.paths import resolve
-from surgery.sharding.tensor import whole
+from surgery.sharding.tensor import ShardedTensor, whole
 
 # What `pipeline_step` wants done with the call that it makes.
 _training: ContextVar[Callable[[Call], Tensor] | None] = ContextVar("pipeline_training", default=None)
@@ -41,6 +41,8 @@ class Runner:
         train, group = _training.get(), self.stages.group
         if current.get() is not None or (group.size == self.stages.microbatches == 1 and train is None):
             return method(*args, **kwargs)
+        if group.size > 1 and not any(x.is_meta for x in _tree.find(Tensor, (args, kwargs))):
+            _check_present(self.stages.blocks)
         with lockstep(self.name, (args, kwargs), group, self.stages.model), setting(_training, None):
             call = Call(self.stages, self.batch, method, *_tree.replace(Tensor, whole, (args, kwargs)))
             if train is not None:
@@ -48,6 +50,13 @@ class Runner:
             if not call.leaves.tracked:
                 return call.result(call.forward())
             return call.result(_Pipelined.apply(call, *call.leaves.tracked))
+
+
+def _check_present(blocks: Iterable[nn.Module]) -> None:
+    if any(isinstance(x, ShardedTensor) and x.is_meta for block in blocks for x in block.parameters()):
+        raise RuntimeError(
+            "the blocks' weights are on the meta device: pipeline_parallel needs them loaded, not offloaded"
+        )
 
 
 class _Pipelined(torch.autograd.Function):

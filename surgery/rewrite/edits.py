@@ -10,7 +10,7 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from surgery._snapshot import Snapshot, set_contents
 from surgery._torch import HOOK_ATTRIBUTES, children
-from surgery._torch.compiler import only_inlined
+from surgery._torch.compiler import inlined_or_eager, only_inlined
 from surgery._tree import contents
 
 T = TypeVar("T")
@@ -115,7 +115,7 @@ class Wrap:
         self._shadowed: Any = None
 
     @property
-    @only_inlined
+    @inlined_or_eager
     def __wrapped__(self) -> Any:
         """The method underneath. ``inspect.signature`` follows it."""
         if self._shadowed is not None:

@@ -1,8 +1,9 @@
 """Pieces that are written out only when something other than a convolution reads them."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import count
 from typing import ClassVar
 from weakref import WeakSet
 
@@ -11,6 +12,8 @@ from torch import Tensor
 
 from surgery._torch.compiler import is_tracing, refuse_to_trace
 from surgery.local.mosaic import Mosaic
+
+next_memory_number = count().__next__
 
 
 @dataclass(eq=False)
@@ -26,6 +29,8 @@ class Memory:
     borrowed: bool = False
     #: Whether a compiled graph hides some of its views.
     frozen: bool = False
+    #: Rises with each allocation.
+    number: int = field(default_factory=next_memory_number)
 
     def __post_init__(self) -> None:
         Memory.alive.add(self)
@@ -40,8 +45,8 @@ class Memory:
             refuse_to_trace("a graph can't write to a sharded tensor that it was given")
         if self.frozen:
             raise RuntimeError(
-                "a compiled graph returned a view of this sharded tensor's memory, so it can't be written to: "
-                "clone() it first, or compile a larger part of the model"
+                "a compiled graph returned a view of this sharded tensor's memory, so it can't be written "
+                "to: clone() it first, or compile a larger part of the model"
             )
         while self.readers:
             self.readers.pop().tensor()

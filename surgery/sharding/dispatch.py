@@ -25,7 +25,7 @@ from surgery.sharding.rules.lists import on_lists, takes_lists
 from surgery.sharding.rules.pointwise import ELEMENTWISE, elementwise, is_pointwise, pointwise
 from surgery.sharding.table import FUNCTIONS, OPERATORS, SUBSTITUTES, Call, Rule
 from surgery.sharding.tensor import DistributedTensor, ShardedTensor, gathered, whole, with_plain_gradient
-from surgery.sharding.tracing import checked, fixed
+from surgery.sharding.tracing import fixed, traced
 
 aten = torch.ops.aten
 
@@ -60,7 +60,7 @@ def call_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> A
         with without_torch_function():
             return func(*args, **kwargs)
     if is_tracing():
-        return checked(_call_function(func, *fixed(args, kwargs)))
+        return traced(lambda *args, **kwargs: _call_function(func, args, kwargs), *args, **kwargs)
     return _call_function(func, args, kwargs)
 
 

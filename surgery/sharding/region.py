@@ -1,15 +1,15 @@
 """The stretch of a call inside which tensors may stay sharded."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import unserializable_hook
 
 from surgery._scopes import setting
 from surgery._torch import (
@@ -19,13 +19,13 @@ from surgery._torch import (
     running_node_number,
     write_count,
 )
-from surgery._torch.compiler import compiling_the_method, uncompiled
+from surgery._torch.compiler import compiling_the_method, uncompiled, without_compiler
 from surgery._tree import operands, replace
 from surgery.comm.agreement import lockstep
 from surgery.comm.collectives import tracks_grad
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
-from surgery.sharding.deferral import Memory
+from surgery.sharding.deferral import Memory, next_memory_number
 from surgery.sharding.tensor import DistributedTensor, Proxy, ShardedTensor, cuts_of, on_local, whole
 from surgery.sharding.weights import cut_like
 
@@ -94,18 +94,24 @@ class Exit:
     they did. So the region is open again while the backward pass is among the region's nodes.
     """
 
-    def __init__(self, axis: str, group: Group, owner: Any = None) -> None:
+    def __init__(self, axis: str, group: Group, owner: Any = None, inputs: Iterable[Tensor] = ()) -> None:
         self.axis, self.group, self.owner, self.first_node = axis, group, owner, next_node_number()
+        tracked = [x for x in inputs if type(x) is Tensor and tracks_grad(x)]
+        self._leaves = [x for x in tracked if x.is_leaf]
+        for x in tracked:
+            if not x.is_leaf:
+                x.register_hook(unserializable_hook(lambda grad: whole(grad)))
 
     def __call__(self, tensor: Tensor) -> Tensor:
         return _Exit.apply(tensor, self) if tracks_grad(tensor) else tensor
 
     def gather_gradients(self) -> None:
-        """The backward of a user's own ``autograd.Function`` can hand a parameter a gradient of any cut."""
-        for parameter in self.owner.parameters() if isinstance(self.owner, torch.nn.Module) else ():
-            grad = None if isinstance(parameter, Proxy) else parameter.grad
-            if grad is not None and any(isinstance(t, DistributedTensor) for t in (grad, parameter)):
-                parameter.grad = cut_like(grad, parameter)
+        """The backward of a user's own ``autograd.Function`` can hand a leaf a gradient of any cut."""
+        parameters = self.owner.parameters() if isinstance(self.owner, torch.nn.Module) else ()
+        for leaf in (*parameters, *self._leaves):
+            grad = None if isinstance(leaf, Proxy) else leaf.grad
+            if grad is not None and any(isinstance(t, DistributedTensor) for t in (grad, leaf)):
+                leaf.grad = cut_like(grad, leaf)
 
 
 class _Exit(torch.autograd.Function):
@@ -147,16 +153,23 @@ def run_in_region(
     context: Context | None = None,
 ) -> Any:
     """Call ``method``, then gather what it returns, and what it stored in its arguments and in ``owner``."""
+    first_memory = next_memory_number()
     with region(axis, group, context):
-        leave, result = Exit(axis, group, owner), method(*args, **kwargs)
+        leave = Exit(axis, group, owner, operands(args, kwargs))
+        result = method(*args, **kwargs)
     if not Memory.alive:
         return result
-    gather = partial(
-        replace, DistributedTensor, lambda x: x if is_weight(x) else leave(joined(x)), in_place=True
-    )
-    result = gather((result, args, kwargs))[0]
+
+    def gather(x: Tensor) -> Tensor:
+        return x if is_weight(x) else leave(joined(x))
+
+    def gather_if_new(x: Tensor) -> Tensor:
+        """An older one is no activation of this call, but perhaps an offloaded copy of a split weight."""
+        return x if isinstance(x, ShardedTensor) and x.memory.number < first_memory else gather(x)
+
+    result = replace(DistributedTensor, gather, (result, args, kwargs), in_place=True)[0]
     if Memory.alive:  # searching a large model takes a while
-        gather(owner)
+        replace(DistributedTensor, gather_if_new, owner, in_place=True)
     return result
 
 
@@ -175,6 +188,8 @@ class Boundary:
 
     @compiling_the_method(_traced)
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.group.level:  # the compiler would break its graph at each operation
+            method = without_compiler(method)
         if active_group(self.axis) is not None:
             return method(*args, **kwargs)
         if backward_id() != -1:  # a recomputation that no exit led to

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 
 from surgery._meta import dense_like, infer, stride_order
 from surgery._torch import make_wrapper
-from surgery._torch.compiler import TRACED_TYPES, is_tracing, uncompiled
+from surgery._torch.compiler import TRACED_TYPES, Flatten, is_tracing, refuse_to_cache, uncompiled
 from surgery.comm.collectives import all_reduce, tracks_grad
 from surgery.comm.group import Group, Level
 from surgery.comm.messages import digest, gather_numbers
@@ -37,23 +37,17 @@ def _above(name: str) -> Any:
     return import_module(f"surgery.sharding.{name}")
 
 
-class _FlattenIfInnermost:
-    """The compiler takes the tensors that have this method, and leaves the others to run eagerly."""
-
-    def __get__(self, tensor: "ShardedTensor | None", owner: type) -> Any:
-        if tensor is not None and tensor.cut.group.level:
-            raise AttributeError("only a tensor that is cut by positions can be compiled")
-        return _above("tracing").flatten.__get__(tensor, owner)
-
-
 class Proxy(Tensor):
     """Stands for a tensor that is elsewhere or not there yet. It sees an operation before the rules do."""
+
+    __tensor_flatten__ = Flatten()
 
 
 class DistributedTensor(Tensor):
     """A tensor whose values are not at its own address. Whatever needs them there gathers or raises."""
 
     context: Context
+    __tensor_flatten__ = Flatten()
 
     @classmethod
     @uncompiled
@@ -88,7 +82,8 @@ class DistributedTensor(Tensor):
     def data_ptr(self) -> NoReturn:
         raise self.context.error(
             "the memory of a sharded tensor was asked for, but no rank holds all of it. "
-            "Name the module in exclude= to give it whole tensors."
+            "Name the module in exclude= to give it whole tensors. To save split weights, use "
+            "surgery.save_checkpoint, or call surgery.undo first."
         )
 
     @uncompiled
@@ -119,11 +114,15 @@ class ShardedTensor(DistributedTensor):
     def __new__(
         cls,
         held: Tensor | Deferred,
-        layout: Layout,
-        like: Tensor,
-        context: Context,
+        layout: Any = None,
+        like: Any = None,
+        context: Any = None,
         memory: Memory | None = None,
-    ) -> "ShardedTensor":
+        *,
+        requires_grad: bool | None = None,
+    ) -> Any:
+        if requires_grad is not None:  # offloading moves a weight as ``type(weight)(moved, requires_grad=)``
+            return nn.Parameter(held, requires_grad)  # type: ignore[arg-type]
         self = make_wrapper(cls, like, held.dtype, held.device)
         self.held, self.cut, self.context = held, _canonical(layout, like), context
         self.memory = memory or Memory()
@@ -157,7 +156,9 @@ class ShardedTensor(DistributedTensor):
     def settled(self) -> Tensor:
         return self
 
-    __tensor_flatten__ = _FlattenIfInnermost()
+    __tensor_flatten__ = Flatten(
+        lambda self: _above("tracing").flatten(self), lambda self: not self.cut.group.level
+    )
 
     @staticmethod
     def __tensor_unflatten__(*args: Any) -> Any:
@@ -165,6 +166,9 @@ class ShardedTensor(DistributedTensor):
 
     def __coerce_same_metadata_as_tangent__(self, *args: Any) -> Any:
         return _above("tracing").as_tangent(self, *args)
+
+    def _stable_hash_for_caching(self) -> NoReturn:
+        refuse_to_cache()
 
     @property
     def is_weight(self) -> bool:

@@ -7,6 +7,7 @@ A graph keeps no ``Memory`` up to date. So it is not allowed to write to the sha
 given, and where it hands out a second view of some memory, that can't be written to afterwards.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary, ref
@@ -15,11 +16,18 @@ from torch import Tensor
 
 from surgery._meta import Geometry, numbers
 from surgery._torch import storage_id, without_dispatch_modes
-from surgery._torch.compiler import coerce_plain_gradients, is_tracing, mark_static, refuse_to_trace
+from surgery._torch.compiler import (
+    coerce_plain_gradients,
+    is_tracing,
+    mark_static,
+    refuse_to_trace,
+    saving_collectives,
+)
 from surgery._tree import map_operands, operands
 from surgery.sharding.context import Context
 from surgery.sharding.deferral import Memory
 from surgery.sharding.layout import Layout
+from surgery.sharding.replica import ReplicaView
 from surgery.sharding.tensor import DistributedTensor, ShardedTensor, shard, whole
 
 # The memory of the tensors that have gone into a graph or come out of one, by the storage of their pieces.
@@ -77,10 +85,11 @@ def fixed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...
     return map_operands(static, numbers(args), numbers(kwargs))
 
 
-def checked(result: Any) -> Any:
-    """``result``, if it may become a value in a graph."""
-    if any(
-        isinstance(x, DistributedTensor) and not isinstance(x, ShardedTensor) for x in operands((result,), {})
-    ):
+def traced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call ``function`` as one node of the graph that the compiler has read from the model's code."""
+    args, kwargs = fixed(args, kwargs)
+    with saving_collectives():
+        result = function(*args, **kwargs)
+    if any(isinstance(x, ReplicaView) for x in operands((result,), {})):
         refuse_to_trace("this view of a sharded tensor needs a replica")
     return result

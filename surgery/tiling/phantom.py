@@ -11,7 +11,7 @@ from torch import Tensor
 from surgery._meta import infer
 from surgery._scopes import setting
 from surgery._torch import OpOverload, decompose, is_composite, make_wrapper, set_geometry, written_tensors
-from surgery._torch.compiler import uncompiled
+from surgery._torch.compiler import Flatten, uncompiled
 from surgery._tree import map_result, operands
 
 _allowed = ContextVar("phantoms_allowed", default=False)
@@ -42,6 +42,7 @@ class Phantom(Tensor):
     """Stands for a result that this rank does not compute. Operations on it give phantoms."""
 
     origin: Origin
+    __tensor_flatten__ = Flatten()
 
     def __new__(cls, like: Tensor, device: torch.device, origin: Origin) -> "Phantom":
         self = make_wrapper(cls, like, like.dtype, device)
