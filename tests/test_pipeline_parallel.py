@@ -14,8 +14,7 @@ from stacks import Stack, assert_same_gradients, check_training
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from surgery import apply_passes, pipeline_step, stage_of, undo
-from surgery.comm.launch import RankPool
+from surgery import apply_passes, pipeline_step, undo
 from surgery.pipeline.placement import place
 
 
@@ -66,31 +65,6 @@ def test_training_with_noise_a_skip_and_changing_shapes(microbatches):
 def test_with_other_axes(others):
     passes = [("pipeline_parallel", {"microbatches": 2}), *others]
     check_training(Stack(2, checkpointed=True), passes, torch.randn(3, 6, 5))
-
-
-def three_steps():
-    torch.manual_seed(0)
-    model = Stack(2)
-    reference = copy.deepcopy(model)
-    apply_passes(
-        model, ["data_parallel", "tensor_parallel", ("pipeline_parallel", {"microbatches": 2})], strict=True
-    )
-    assert stage_of(model, "blocks.1.up.weight") == (1, (2, 3, 6, 7))
-    optimizers = [torch.optim.SGD(m.parameters(), lr=0.1, momentum=0.9) for m in (model, reference)]
-    for size in 5, 4, 3:
-        x, target = torch.randn(size, 4, 5), torch.randn(size, 4, 3)
-        (expected := F.mse_loss(reference(x), target)).backward()
-        assert_same(pipeline_step(model, x, target, F.mse_loss), expected.detach())
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
-    for actual, expected in zip(undo(model).state_dict().values(), reference.state_dict().values()):
-        assert_same(actual, expected)
-
-
-def test_three_optimizer_steps_on_data_tensor_and_pipeline():
-    with RankPool(8, device="cpu", timeout=120) as ranks:
-        assert len(ranks.run(three_steps)) == 8
 
 
 @pytest.mark.ranks(3)

@@ -1,4 +1,4 @@
-"""Every use of private torch API, so that a new torch release is checked in one place."""
+"""Every use of private torch API is in this package, so that a new release is checked in one place."""
 
 from collections.abc import Callable
 from datetime import timedelta

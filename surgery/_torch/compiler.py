@@ -170,7 +170,7 @@ def saving_collectives() -> Iterator[None]:
                 part.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 
-def process_group_named(name: str) -> Any:
+def process_group_named(name: Any) -> Any:
     return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 

@@ -7,8 +7,8 @@ import textwrap
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
-from surgery.analysis import text
 from surgery.cli.loading import blaming_the_input
+from surgery.display import text
 from surgery.registry.base import Pass
 from surgery.registry.compose import resolve
 from surgery.registry.names import list_passes, lookup, name_of

@@ -8,10 +8,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from surgery.comm.collectives import all_gather, as_bytes, fetch
+from surgery.comm.collectives import all_gather, fetch
 from surgery.comm.group import Group
 from surgery.comm.simulation import simulation
 from surgery.comm.waiting import waiting_for
+from surgery.comm.wire import as_bytes
 
 
 def gather_numbers(numbers: Sequence[int], group: Group) -> list[list[int]]:

@@ -11,10 +11,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from surgery._meta import stride_order
-from surgery.comm.collectives import as_bytes, broadcast
+from surgery.comm.collectives import broadcast
 from surgery.comm.device import current_device
 from surgery.comm.group import Group
 from surgery.comm.waiting import waiting_for
+from surgery.comm.wire import as_bytes
 
 
 class Form(NamedTuple):

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from surgery.comm.messages import bytes_of
+
 #: Pickled states by the name of their source.
 States = dict[str, bytes]
 
@@ -37,7 +39,7 @@ class Noise:
 
 
 def _get(generator: torch.Generator) -> bytearray:
-    return bytearray(generator.get_state().tolist())
+    return bytes_of(generator.get_state())
 
 
 def _set(generator: torch.Generator, state: bytearray) -> None:

@@ -62,32 +62,35 @@ class Plan:
         if old is self.model and old in set(module.modules()):
             raise ValueError("the model can't be replaced by a module that contains it: wrap 'forward'")
         self._replacements[path] = module
-        self._add(Replace(self.model, old, module), path, f"{type(old).__name__} -> {type(module).__name__}")
+        self.edit(path, Replace(self.model, old, module), f"{type(old).__name__} -> {type(module).__name__}")
 
     def retype(self, path: str, new_class: type[nn.Module], **attributes: Any) -> None:
         """Turn the module at ``path`` into a ``new_class`` in place, with some new plain attributes."""
         module = self._module_at(path)
         if taken := [name for name in attributes if hasattr(module, name)]:
             raise ValueError(f"{path!r} ({type(module).__name__}) already has an attribute {taken[0]!r}")
-        self._add(
-            Retype(module, new_class, attributes), path, f"{type(module).__name__} -> {new_class.__name__}"
+        self.edit(
+            path, Retype(module, new_class, attributes), f"{type(module).__name__} -> {new_class.__name__}"
         )
 
     def wrap(self, path: str, wrapper: Wrapper, description: str = "wrapped") -> None:
         """Have calls of the method at ``path`` go to ``wrapper(method, *args, **kwargs)``."""
-        self._add(Wrap(*resolve_method(*self._locate(path)), wrapper), path, description)
+        self.edit(path, Wrap(*resolve_method(*self._locate(path)), wrapper), description)
 
     def configure(self, path: str, function: Callable[[], object], description: str = "configured") -> None:
         """Call ``function``, which may set plain attributes on the module at ``path`` and inside it."""
-        self._add(Configure(self._module_at(path), function), path, description)
+        self.edit(path, Configure(self._module_at(path), function), description)
 
     def edit(self, path: str, edit: Edit, description: str) -> None:
         """Add a change of your own: an object with the methods ``apply`` and ``revert``."""
-        self._add(edit, path, description)
+        self.edits.append(edit)
+        earlier = self.report.matched.get(path)
+        is_new = earlier and earlier != description
+        self.report.matched[path] = f"{earlier}; {description}" if is_new else description
 
     def label(self, path: str, text: str) -> None:
         """Show ``text`` at the module at ``path``, in ``print(model)`` and in the report."""
-        self._add(Wrap(self._module_at(path), "extra_repr", partial(_with_line, text)), path, text)
+        self.edit(path, Wrap(self._module_at(path), "extra_repr", partial(_with_line, text)), text)
 
     def skip(self, path: str, reason: str) -> None:
         """Say in the report why a module was left alone."""
@@ -108,12 +111,6 @@ class Plan:
         if not isinstance(module := resolve(*self._locate(path)), nn.Module):
             raise ValueError(f"{path!r} is a {type(module).__name__}, not a module")
         return module
-
-    def _add(self, edit: Edit, path: str, description: str) -> None:
-        self.edits.append(edit)
-        earlier = self.report.matched.get(path)
-        is_new = earlier and earlier != description
-        self.report.matched[path] = f"{earlier}; {description}" if is_new else description
 
 
 def _with_line(text: str, extra_repr: Callable[[], str]) -> str:

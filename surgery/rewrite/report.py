@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from surgery.rewrite.rendering import as_html, as_text
+
 _MOST_PATHS = 4
 
 
@@ -67,13 +69,9 @@ class Report:
 
     def tree(self) -> str:
         """The module tree, with each module's class before and after, and what was done or why not."""
-        from surgery.analysis.tree import as_text  # rendering stands above the engine
-
         return as_text(self)
 
     def _repr_html_(self) -> str:
-        from surgery.analysis.tree import as_html
-
         return as_html(self)
 
 

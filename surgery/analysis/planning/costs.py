@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from surgery.analysis.text import counted
 from surgery.comm.mesh import product
+from surgery.display.text import counted
 
 
 @dataclass(frozen=True)

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from surgery.analysis import html, text
 from surgery.analysis.planning.costs import Candidate, RankCost
 from surgery.analysis.planning.units import quantity, seconds
+from surgery.display import html, text
 
 if TYPE_CHECKING:
     from surgery.analysis.planning.forecast import Forecast

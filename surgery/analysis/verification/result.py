@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from surgery.analysis import html, text
 from surgery.analysis.verification.differences import Difference
+from surgery.display import html, text
 from surgery.rewrite.report import Report
 
 _MOST_ROWS = 4

@@ -3,11 +3,14 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from surgery.analysis import html
-from surgery.analysis.text import counted
+from surgery.display import html
+from surgery.display.text import counted
 from surgery.rewrite.paths import join
-from surgery.rewrite.report import PassReport, Report
+
+if TYPE_CHECKING:
+    from surgery.rewrite.report import PassReport, Report
 
 _MOST_EXPANDED = 8
 _INSIDE: dict[html.Tone, str] = {"changed": "matched", "warning": "skipped", "bad": "gathered"}
@@ -48,7 +51,7 @@ class _Node:
         return ((f"{run[0]}-{run[-1]}" if run[1:] else run[0], self.children[run[0]]) for run in runs)
 
 
-def as_text(report: Report) -> str:
+def as_text(report: "Report") -> str:
     def lines(name: str, node: _Node, indent: str) -> Iterator[str]:
         marks = "".join(f"  [{text}]" for _, text in node.marks)
         yield indent + ": ".join(filter(None, [name, node.classes])) + marks
@@ -60,7 +63,7 @@ def as_text(report: Report) -> str:
     return "\n".join(line for row in rows for line in lines(*row, "")) or str(report)
 
 
-def as_html(report: Report) -> html.Html:
+def as_html(report: "Report") -> html.Html:
     if not report.passes:
         return html.panel(report)
     rows = [
@@ -80,7 +83,7 @@ def as_html(report: Report) -> html.Html:
     )
 
 
-def _tree(report: Report) -> _Node:
+def _tree(report: "Report") -> _Node:
     root, known = _Node(), set[str]()
     for entry in report.passes:
         for path, name in entry.before.items():
@@ -95,7 +98,7 @@ def _tree(report: Report) -> _Node:
     return root
 
 
-def _marks(entry: PassReport) -> Iterator[tuple[str, html.Tone, str]]:
+def _marks(entry: "PassReport") -> Iterator[tuple[str, html.Tone, str]]:
     """What there is to say of each module. A method is shown at the module that it belongs to."""
     methods = defaultdict(list)
     for path, done in entry.matched.items():
@@ -110,7 +113,7 @@ def _marks(entry: PassReport) -> Iterator[tuple[str, html.Tone, str]]:
         yield _module_of(path, entry), "bad", f"gathered {count}x for {operation}"
 
 
-def _module_of(path: str, entry: PassReport) -> str:
+def _module_of(path: str, entry: "PassReport") -> str:
     while path and path not in entry.before and path not in entry.after:
         path = path.rpartition(".")[0]
     return path

@@ -1,0 +1,1 @@
+"""Results as text for terminals and as HTML for notebooks."""
