@@ -4,6 +4,7 @@ from surgery.sharding.rules import (  # noqa: F401
     attention,
     convolution,
     creation,
+    indexing,
     joining,
     losses,
     matmul,

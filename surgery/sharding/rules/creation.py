@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from surgery._meta import dense_like
+from surgery.sharding.layout import Layout
 from surgery.sharding.table import Call, rule
 from surgery.sharding.tensor import ShardedTensor, wrap
 
@@ -17,8 +18,12 @@ aten = torch.ops.aten
 
 @rule(aten.new_empty.default, aten.new_zeros.default, aten.new_ones.default, aten.new_full.default)
 def new(call: Call, x: ShardedTensor, size: list[int], *args: Any, **kwargs: Any) -> Tensor:
-    layout = x.cut
-    if len(size) != x.ndim or size[layout.dim] != layout.size or layout.size == 1:
+    """One with as many dims as ``x`` is cut along the same one, ready for pieces to be written to it."""
+    layout, group = x.cut, x.cut.group
+    length = size[layout.dim] if len(size) == x.ndim else 1
+    if length != layout.size and length >= group.size > 1 and not group.level:
+        layout = Layout.even(group, layout.dim, length)
+    if length != layout.size or length == 1:
         return call.func(x.local, size, *args, **kwargs)
     return call.wrap(call.func(x.local, layout.local_shape(size), *args, **kwargs), layout)
 

@@ -1,4 +1,4 @@
-"""Concatenating, repeating, indexing and shuffling: copies that rearrange elements."""
+"""Concatenating, repeating and shuffling: copies that rearrange elements."""
 
 from dataclasses import replace
 from itertools import accumulate
@@ -11,7 +11,7 @@ from surgery.local.mosaic import Mosaic
 from surgery.sharding.layout import Layout
 from surgery.sharding.pieces import largest, may_defer, on_piece
 from surgery.sharding.table import Call, rule
-from surgery.sharding.tensor import ShardedTensor, defer, piece, whole
+from surgery.sharding.tensor import ShardedTensor, defer, piece
 
 aten = torch.ops.aten
 
@@ -74,17 +74,6 @@ def roll(call: Call, x: ShardedTensor, shifts: list[int], dims: Any = ()) -> Ten
         cut = -shift % x.size(dim)
         rolled = torch.cat([aten.slice(rolled, dim, cut), aten.slice(rolled, dim, 0, cut)], dim)
     return rolled
-
-
-@rule(aten.index.Tensor)
-def index(call: Call, x: Tensor, indices: list[Tensor | None]) -> Tensor | None:
-    indexed = [dim for dim, index in enumerate(indices) if index is not None]
-    adjacent = indexed == list(range(indexed[0], indexed[-1] + 1))
-    if not isinstance(x, ShardedTensor) or x.cut.dim in indexed or not adjacent:
-        return None
-    local = call.func(x.local, [None if index is None else whole(index) for index in indices])
-    shift = call.out.ndim - x.ndim if x.cut.dim > indexed[-1] else 0
-    return call.wrap(local, x.cut.at(x.cut.dim + shift))
 
 
 @rule(aten.pixel_shuffle.default, aten.pixel_unshuffle.default)

@@ -62,13 +62,9 @@ def _dims(call: Call, ndim: int) -> list[int]:
     aten.prod.dim_int,
     aten.cumsum.default,
     aten.cumprod.default,
-    aten.sort.default,
-    aten.sort.stable,
     aten.topk.default,
     aten.glu.default,
     aten.glu_backward.default,
-    aten.index_select.default,
-    aten.index_add.default,
     aten._softmax.default,
     aten._safe_softmax.default,
     aten._softmax_backward_data.default,
@@ -94,11 +90,6 @@ def along_other_dims(call: Call, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = map_operands(operand, args, kwargs)
     out = call.func(*args, **kwargs)
     return result(out, call.out) if isinstance(out, Tensor) else tuple(map(result, out, call.out))
-
-
-@rule(aten.index_add_.default)
-def add_at(call: Call, x: Tensor, *args: Any, **kwargs: Any) -> Tensor | None:
-    return x.copy_(torch.index_add(x, *args, **kwargs)) if isinstance(x, ShardedTensor) else None
 
 
 @rule(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
