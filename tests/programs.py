@@ -81,9 +81,17 @@ def view_step(rng, shape):
 
 def write_step(rng, shape):
     """``y`` is another tensor of the same shape, sharded differently or not at all."""
-    index = random_index(rng, shape)
+    index, dim = random_index(rng, shape), rng.randrange(len(shape))
+    shuffled = f"torch.tensor({rng.sample(range(shape[dim]), shape[dim])})"
+    some = rng.sample(range(-shape[dim], 0), rng.randint(1, shape[dim]))
+    at = f"({'slice(None), ' * dim}torch.tensor({some}),)"
     return rng.choice(
         [
+            f"x.index_copy_({dim}, {shuffled}, y)",
+            f"x.index_add_({dim}, {shuffled} // 2, y, alpha=0.5)",
+            f"x.index_fill_({dim}, torch.tensor({some}), 1.5)",
+            f"x.__setitem__({at}, {rng.choice([f'y[{at}]', 2.0])})",
+            f"x.scatter_add_({dim}, (y > 0) * {shape[dim] - 1}, y)",
             "x.add_(y)",
             "x.mul_(0.5)",
             "x.copy_(y)",
@@ -125,8 +133,6 @@ def compute_step(rng, shape):
             f"x.roll({rng.randint(-4, 4)}, {dim})",
             f"x.repeat({[rng.randint(1, 2) for _ in shape]})",
             f"x.repeat_interleave(2, {dim})",
-            f"x.index_select({dim}, torch.tensor([0, 0]))",
-            f"x[{'slice(None), ' * (dim % n)}torch.tensor([[0, -1]])]",
             f"torch.cat([x, y, x], {dim})",
             f"torch.stack([y, x], {dim})",
             "x @ y.transpose(-1, -2)",
@@ -141,6 +147,76 @@ def compute_step(rng, shape):
             "F.dropout(x, 0.3)",
         ]
     )
+
+
+def index_step(rng, shape):
+    dim = rng.randrange(len(shape))
+    size, lead = shape[dim], "slice(None), " * dim
+
+    def positions(count, least=0):
+        return f"torch.tensor({[rng.randrange(least, size) for _ in range(count)]})"
+
+    longer = [n + 3 * (other == dim) for other, n in enumerate(shape)]
+    return rng.choice(
+        [
+            f"x.index_select({dim}, {positions(rng.randint(1, 7))})",
+            f"x[{lead}{positions(6, -size)}.view({random_shape_of(rng, 6)})]",
+            f"x[{lead}(y.flatten()[:5] * 9).long() % {size}]",
+            f"x.index_add({dim}, {positions(size)}, y)",
+            f"x.index_put(({positions(1, -size)} % {shape[0]},), y[:1], {rng.random() < 0.5})",
+            f"x.gather({dim}, y.argsort({dim}))",
+            f"x.gather({dim}, (y[{tuple(slice(rng.randint(1, 8)) for _ in shape)}] > 0) * {size - 1})",
+            f"x.scatter({dim}, y.argsort({dim}), y)",
+            "x.flatten()[(y.flatten() * 2).long().sort(stable=True)[1]]",
+            f"x.new_ones({longer}).index_copy_({dim}, torch.arange({size}) + 2, y)",
+        ]
+    )
+
+
+def spatial_step(rng, shape):
+    """A convolution, a norm or the like, which takes the dims for batch, channels and space.
+
+    Its weight is ``w`` and its bias ``b``.
+    """
+    n = len(shape) - 2
+
+    def each(*options):
+        return tuple(rng.choice(options) for _ in range(n))
+
+    linear = ["linear", "bilinear", "trilinear"][n - 1]
+    target = rng.choice(
+        [f"size={each(1, 2, 5, 8, 13, 20)}", f"scale_factor={each(0.5, 1.0, 1.3, 2.0, 2.0, 3.0)}"]
+    )
+    window = f"{each(1, 2, 3, 4)}, {each(1, 2, 3)}, {each(0, 0, 1, 2)}"
+    flag, other = rng.random() < 0.5, rng.random() < 0.5
+    pads = [rng.randint(0, 3) for _ in range(2 * n)]
+    return rng.choice(
+        [
+            f"F.conv{n}d(x, w, b, {each(1, 2, 3)}, {each(0, 1, 3)}, {each(1, 2)})",
+            f"F.conv_transpose{n}d(x, w, b, {each(1, 2, 4)}, {each(0, 1, 2)}, dilation={each(1, 2)})",
+            f"F.conv_transpose{n}d(x, w, b, stride={each(2, 3)}, output_padding={each(0, 1)})",
+            f"F.pad(x, {pads}, {rng.choice(['constant', 'reflect', 'replicate', 'circular'])!r})",
+            f"F.interpolate(x, {target}, mode={rng.choice(['nearest', 'nearest-exact', 'area'])!r})",
+            f"F.interpolate(x, {target}, mode={linear!r}, align_corners={flag})",
+            f"F.interpolate(x, {target}, mode='bicubic', align_corners={flag})",
+            f"F.max_pool{n}d(x, {window}, {each(1, 1, 2)}, ceil_mode={flag})",
+            f"F.avg_pool{n}d(x, {window}, {flag}, {other})",
+            f"F.adaptive_avg_pool{n}d(x, {each(1, 2, 5, None) if n > 1 else 3})",
+            f"F.group_norm(x, {rng.choice(divisors(shape[1]))}, b, b * b)",
+            "F.instance_norm(x, weight=b, bias=b * b)",
+            f"F.batch_norm(x, b.detach() * 2, b.detach().exp(), b, b * b, {flag})",
+            "F.prelu(x, b)",
+            *(["F.pixel_shuffle(x, 2)", "F.pixel_unshuffle(x, 2)"] * (n == 2)),
+        ]
+    )
+
+
+def weight_shapes(rng, shape):
+    return {"w": [shape[1], shape[1], *(rng.randint(1, 4) for _ in shape[2:])], "b": [shape[1]]}
+
+
+def uses(source, name):
+    return name in compile(source, "<step>", "eval").co_names
 
 
 class Comparison:
@@ -232,7 +308,7 @@ def run_program(seed, steps, grad=True, groups=None):
 
     with Comparison(seed, grad=grad) as both:
         rng = both.rng
-        shape = [rng.choice([1, 2, 3, 4, 6, 8]) for _ in range(rng.randint(1, 4))]
+        shape = [rng.choice([1, 2, 3, 4, 6, 8]) for _ in range(rng.choice([1, 2, 3, 3, 4, 4]))]
         both.values.append(operand(shape, may_be_plain=False))
         for _ in range(8):
             index = rng.choice([-1, rng.randrange(len(both.values))])
@@ -241,11 +317,14 @@ def run_program(seed, steps, grad=True, groups=None):
             expanded = any(line.startswith("x.expand") for line in both.log)
             if not shape or (step is write_step and expanded):
                 continue
+            if step is spatial_step and (not 3 <= len(shape) <= 5 or shape[1] > 8):
+                step = view_step
             source = step(rng, shape)
             if grad and source.startswith(("x.split", "x.unbind")):
                 source += ".clone()"  # autograd forbids writes to the base of several views
-            y = operand(shape, may_be_plain=True) if "y" in source else x
+            shapes = {"y": shape} | (weight_shapes(rng, shape) if step is spatial_step else {})
+            used = {name: operand(shapes[name], may_be_plain=True) for name in shapes if uses(source, name)}
             both.log.append(
                 f"x = value {index % len(both.values)}, {tuple(shape)}, {getattr(x[1], 'cut', None)}"
             )
-            both.run(source, x=x, y=y)
+            both.run(source, x=x, **used)
