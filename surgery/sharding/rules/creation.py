@@ -24,14 +24,14 @@ def new(call: Call, x: ShardedTensor, size: list[int], *args: Any, **kwargs: Any
     if length != layout.size and length >= group.size > 1 and not group.level:
         layout = Layout.even(group, layout.dim, length)
     if length != layout.size or length == 1:
-        return call.func(x.local, size, *args, **kwargs)
+        return call.func(x.to_local(), size, *args, **kwargs)
     return call.wrap(call.func(x.local, layout.local_shape(size), *args, **kwargs), layout)
 
 
 @rule(aten.new_empty_strided.default)
 def new_strided(call: Call, x: ShardedTensor, size: list[int], stride: list[int], **kwargs: Any) -> Tensor:
     if tuple(size) != x.shape or dense_like(call.out).stride() != call.out.stride():
-        return call.func(x.local, size, stride, **kwargs)
+        return call.func(x.to_local(), size, stride, **kwargs)
     return call.wrap(x.local.new_empty(x.local.shape, **kwargs), x.cut)
 
 
