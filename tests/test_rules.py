@@ -19,6 +19,7 @@ ALONG_THE_CUT = [
     f"x.index_fill(1, {INDEX}, 2.0)",
     f"x.transpose(0, 1).index_put(({INDEX},), y[:, :1].transpose(0, 1), accumulate=True)",
     "x[:, (y[0, :, 0] * 2).long().sort(stable=True)[1]]",
+    "x.gather(1, (y[:, :3] > 0) * 7)",
     "x.new_zeros(2, 11, 4).index_copy_(1, torch.arange(8) + 2, y)",
 ]
 ALONG_OTHER_DIMS = [

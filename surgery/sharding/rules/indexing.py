@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surgery._tree import map_result
 from surgery.comm.group import Group
 from surgery.sharding.layout import Layout
 from surgery.sharding.pieces import largest
 from surgery.sharding.rules.reductions import along_other_dims
 from surgery.sharding.table import Call, rule
-from surgery.sharding.tensor import ShardedTensor, piece, whole
+from surgery.sharding.tensor import ShardedTensor, piece, shard, whole
 
 aten = torch.ops.aten
 
@@ -103,13 +104,21 @@ def index_put(
 
 @rule(aten.gather.default, aten.scatter.src, aten.scatter.value, aten.scatter_add.default)
 def by_element(call: Call, x: Tensor, dim: int, *args: Any, **kwargs: Any) -> Tensor | None:
-    """The index may cover only a corner of the other operands, which then are not cut alike."""
+    """These run on pieces along any other dim in which the index covers all of the other operands."""
     tensors = [x, *(arg for arg in args if isinstance(arg, Tensor))]
     leader = largest(tensors)
     assert leader is not None
-    if any(t.ndim != leader.ndim or t.size(leader.cut.dim) != leader.cut.size for t in tensors):
+    if any(tensor.ndim != leader.ndim for tensor in tensors):
         return None
-    return along_other_dims(call, x, dim, *args, **kwargs)
+    sizes = enumerate(zip(*(tensor.shape for tensor in tensors)))
+    free = [other for other, each in sizes if other != dim % x.ndim and len(set(each)) == 1]
+    if (cut := leader.cut).dim not in free:
+        if not free or cut.group.level or x.size(longest := max(free, key=x.size)) < cut.group.size:
+            return None
+        cut = Layout.even(cut.group, longest, x.size(longest))
+        moved = map_result(lambda tensor: shard(tensor, cut, call.context), call.args)
+        return along_other_dims(call, *moved, **kwargs)
+    return along_other_dims(call, *call.args, **kwargs)
 
 
 @rule(*_OUT_OF_PLACE)
