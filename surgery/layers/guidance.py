@@ -16,10 +16,12 @@ import torch
 from torch import Tensor, nn
 
 from surgery._snapshot import Snapshot
-from surgery._torch import become, make_wrapper, uncompiled, without_torch_function, write_count
+from surgery._torch import become, make_wrapper, without_torch_function, write_count
+from surgery._torch.compiler import uncompiled
 from surgery._tree import find, map_operands
-from surgery.comm.agreement import gather_text, generators_of, lockstep, noise_mark
+from surgery.comm.agreement import generators_of, lockstep, noise_mark
 from surgery.comm.group import Group
+from surgery.comm.messages import gather_text
 from surgery.comm.parcel import Form, Parcel, broadcast_parcel, pack, unpack
 from surgery.layers.batch import AXIS, Batch
 from surgery.rewrite.report import PassReport
@@ -45,6 +47,7 @@ class Pending(Proxy):
         return self
 
     @classmethod
+    @uncompiled
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in QUERIES:
             with without_torch_function():
@@ -53,6 +56,7 @@ class Pending(Proxy):
         return func(*args, **kwargs)
 
     @classmethod
+    @uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = map_operands(_arrived, args, kwargs or {})
         return func(*args, **kwargs)
@@ -127,7 +131,7 @@ class TakeTurns:
         if not self._open:
             if follows or not (self._leads.get(kind) and kind in self._outlines):
                 return self._together(kind, method, args, kwargs)
-            with lockstep(self.within.name, (args, kwargs), self.group):
+            with lockstep(self.within.name, (args, kwargs), self.group, self.model):
                 pass  # the later turns can't compare, or they would wait for this one
         return self._take_turn(kind, method, args, kwargs)
 
