@@ -184,9 +184,10 @@ def spatial_step(rng, shape):
         return tuple(rng.choice(options) for _ in range(n))
 
     linear = ["linear", "bilinear", "trilinear"][n - 1]
-    target = rng.choice(
-        [f"size={each(1, 2, 5, 8, 13, 20)}", f"scale_factor={each(0.5, 1.0, 1.3, 2.0, 2.0, 3.0)}"]
-    )
+    scales = tuple(rng.choice([0.5, 1.0, 1.3 if size > 3 else 2.5, 2.0, 2.0, 3.0]) for size in shape[2:])
+    target = rng.choice([f"size={each(1, 2, 5, 8, 13, 20)}", f"scale_factor={scales}"])
+    # Torch's backward writes out of bounds if a dilated window holds only padding.
+    dilation = tuple(rng.choice([1, 1, min(size, 2)]) for size in shape[2:])
     window = f"{each(1, 2, 3, 4)}, {each(1, 2, 3)}, {each(0, 0, 1, 2)}"
     flag, other = rng.random() < 0.5, rng.random() < 0.5
     pads = [rng.randint(0, 3) for _ in range(2 * n)]
@@ -199,7 +200,7 @@ def spatial_step(rng, shape):
             f"F.interpolate(x, {target}, mode={rng.choice(['nearest', 'nearest-exact', 'area'])!r})",
             f"F.interpolate(x, {target}, mode={linear!r}, align_corners={flag})",
             f"F.interpolate(x, {target}, mode='bicubic', align_corners={flag})",
-            f"F.max_pool{n}d(x, {window}, {each(1, 1, 2)}, ceil_mode={flag})",
+            f"F.max_pool{n}d(x, {window}, {dilation}, ceil_mode={flag})",
             f"F.avg_pool{n}d(x, {window}, {flag}, {other})",
             f"F.adaptive_avg_pool{n}d(x, {each(1, 2, 5, None) if n > 1 else 3})",
             f"F.group_norm(x, {rng.choice(divisors(shape[1]))}, b, b * b)",

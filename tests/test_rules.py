@@ -50,6 +50,14 @@ def test_indexing():
 
 
 @pytest.mark.ranks(3)
+def test_a_scale_that_is_too_small_to_change_the_size():
+    with Comparison(0) as both:
+        x = both.tensor([1, 2, 3, 2], cut(0, 1, 2, 2).at(3))
+        both.run("F.interpolate(x, scale_factor=(1.3, 3.0), mode='bicubic')", x=x)
+        both.run("F.interpolate(x[0], scale_factor=1.3)", x=x)
+
+
+@pytest.mark.ranks(3)
 def test_an_index_out_of_range_raises_on_every_rank():
     _, x = Comparison(0, strict=True).tensor([2, 8], cut(0, 5, 5, 8))
     with pytest.raises(IndexError):

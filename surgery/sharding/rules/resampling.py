@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery._torch import without_dispatch_modes
-from surgery.comm.collectives import Interval, widened
+from surgery.comm.collectives import Interval, tracks_grad, widened
 from surgery.local.blocks import by_channels, check_channels
 from surgery.local.tuning import tuned
 from surgery.sharding.pieces import autocast_dtype, may_defer, on_piece, per_dim, windowed
@@ -65,6 +65,9 @@ def interpolate(
 ) -> Tensor | None:
     by_scale = scale_factor is not None and not recompute_scale_factor and mode != "area"
     scales = tuple(map(float, per_dim(scale_factor, input.ndim - 2))) if by_scale else None
+    sides = zip(scales or (), input.shape[2:], call.out.shape[2:])
+    if tracks_grad(input) and any(scale != 1 and old == new for scale, old, new in sides):
+        return None  # whether torch's backward then ignores the scale depends on the piece's size
     return _resample(call, input, _Resize(call.out.shape[2:], scales, mode, align_corners, antialias))
 
 
