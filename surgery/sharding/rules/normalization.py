@@ -92,19 +92,20 @@ def _channel_norm(
     if not isinstance(x, ShardedTensor) or x.cut.dim == 1:
         return None
     layout, local = x.cut, piece(x, x.cut)
+    memory_format = suggest_memory_format(x) if call.func is F.batch_norm else None
     if dims is None:
         weight, bias = shared_weights(layout, weight, bias)
         local = on_piece(
             lambda t: F.batch_norm(t, running_mean, running_var, weight, bias, eps=eps), local, layout.dim
         )
-        return call.wrap(local, layout)
+        return call.wrap(local, layout, memory_format)
     var, mean = moments(local, dims, layout)
     count = math.prod(x.size(dim) for dim in dims)
     for running, current in (running_mean, mean), (running_var, var * count / (count - 1)):
         if running is not None:  # through .data, as torch's kernel does: earlier calls may have saved it
             running.data.copy_(widened(running).lerp(current.detach().mean(0).flatten(), momentum))
     local = _normalize(local, var, mean, eps, *_per_channel(layout, local, weight, bias))
-    return call.wrap(local.to(x.dtype), layout)
+    return call.wrap(local.to(x.dtype), layout, memory_format)
 
 
 @rule(F.layer_norm, torch.layer_norm)
