@@ -1,5 +1,6 @@
 """Which part of a tensor each rank holds."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
@@ -107,16 +108,39 @@ class Layout:
         """The whole tensor. Each rank's use of it adds to the gradient."""
         return self.fetch(local, [(0, self.period)] * self.group.size)
 
-    def can_move_to(self, target: "Layout") -> bool:
-        return self.group == target.group and (self.dim != target.dim or self.outer == target.outer)
-
     def move(self, local: Tensor, target: "Layout") -> Tensor:
-        """This rank's piece under ``target``: a rebalance along one dim, or an all-to-all between two."""
+        """This rank's piece under ``target``: a rebalance along one dim, or else an all-to-all."""
         if target is self:
             return local
-        if self.dim == target.dim:
+        if (self.dim, self.outer) == (target.dim, target.outer):
             return self.fetch(local, target.intervals)
-        return _across(self.group, partial(self._all_to_all, target=target), local, [self.dim, target.dim])
+        move = self._regroup if self.dim == target.dim else self._all_to_all
+        return _across(self.group, partial(move, target=target), local, [self.dim, target.dim])
+
+    def _regroup(self, local: Tensor, target: "Layout") -> Tensor:
+        """To other periods along the same dim."""
+        dim, ranks = self.dim, range(self.group.size)
+        sent, taken = self._stretches(target), target._stretches(self)
+        nothing = local.narrow(dim, 0, 0)  # it keeps an idle rank in the autograd graph
+        sends = [[nothing] for _ in ranks]
+        for (rank, _), part in zip(sent, local.split([length for _, length in sent] or [0], dim)):
+            sends[rank].append(part)
+        lengths = [[length for source, length in taken if source == rank] for rank in ranks]
+        shapes = [(*local.shape[:dim], sum(own), *local.shape[dim + 1 :]) for own in lengths]
+        received = exchange([torch.cat(parts, dim) for parts in sends], shapes, self.group)
+        queues = [iter(tensor.split([0, *own], dim)) for tensor, own in zip(received, lengths)]
+        return torch.cat([*map(next, queues), *(next(queues[rank]) for rank, _ in taken)], dim)
+
+    def _stretches(self, other: "Layout") -> list[tuple[int, int]]:
+        """This rank's piece as stretches: the rank that holds each under ``other``, and its length."""
+        stretches = []
+        for origin in range(0, self.size, self.period):
+            start, stop = (origin + bound for bound in self.interval)
+            while start < stop:
+                rank = bisect_right(other.bounds, position := start % other.period) - 1
+                stretches.append((rank, length := min(stop - start, other.bounds[rank + 1] - position)))
+                start += length
+        return stretches
 
     def _all_to_all(self, local: Tensor, target: "Layout") -> Tensor:
         ranks = range(self.group.size)

@@ -235,7 +235,7 @@ def piece(tensor: Tensor, layout: Layout) -> Tensor:
     if isinstance(tensor, DistributedTensor):
         tensor = tensor.settled()
     if isinstance(tensor, ShardedTensor):
-        if tensor.cut is layout or tensor.cut.can_move_to(layout):
+        if tensor.cut is layout or tensor.cut.group == layout.group:
             return tensor.cut.move(_unwrap(tensor), layout)
         if tensor.cut.group.level > layout.group.level:
             return piece(peeled(tensor), layout)
