@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from surgery._torch import without_dispatch_modes
+from surgery._torch import grouped_mm, without_dispatch_modes
 from surgery._torch.compiler import is_tracing
 
 _META = torch.device("meta")
@@ -74,12 +74,19 @@ def stride_order(tensor: Tensor) -> list[int]:
 
 @lru_cache(maxsize=8192)
 def _infer(func: Callable[..., Any], args: Hashable, names: tuple[str, ...], *values: Hashable) -> Any:
+    if func is grouped_mm:
+        func = _grouped_mm_of_any_dtype
     # A user's dispatch mode, such as a FLOP counter, must not see this as work.
     with without_dispatch_modes():
         try:
             return func(*_thaw(args), **dict(zip(names, map(_thaw, values))))
         except Exception:
             return None
+
+
+def _grouped_mm_of_any_dtype(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Its meta kernel takes only bfloat16, unlike the real ones."""
+    return grouped_mm(a.bfloat16(), b.bfloat16(), *args, **kwargs).to(a.dtype)
 
 
 def _freeze(value: Any) -> Any:

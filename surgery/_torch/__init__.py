@@ -23,6 +23,9 @@ without_any_torch_function: Callable[[], Any] = torch._C.DisableTorchFunction
 without_dispatch_modes: Callable[[], Any] = _disable_current_modes
 innermost_dispatch_mode: Callable[[], Any] = _get_current_dispatch_mode
 
+#: What ``F.grouped_mm`` calls, and so what a tensor subclass sees of it.
+grouped_mm: Callable[..., Tensor] = torch._grouped_mm
+
 #: Identifies the backward pass that this thread is running, or gives -1.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 #: The number that the next autograd node will get.

@@ -6,9 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from surgery._torch import grouped_mm
+from surgery.sharding.layout import Layout
 from surgery.sharding.pieces import broadcast_piece, largest, nonempty, on_piece, shared_weights
 from surgery.sharding.table import Call, rule
-from surgery.sharding.tensor import ShardedTensor, piece, shared, summed
+from surgery.sharding.tensor import ShardedTensor, piece, shared, summed, whole
 
 aten = torch.ops.aten
 
@@ -56,6 +58,29 @@ def embedding(
         return None
     layout = input.cut
     return call.wrap(F.embedding(piece(input, layout), shared(weight, layout.group), padding_idx), layout)
+
+
+@rule(grouped_mm)
+def grouped_product(
+    call: Call,
+    input: Tensor,
+    mat2: Tensor,
+    offs: Tensor | None = None,
+    bias: Any = None,
+    out_dtype: Any = None,
+) -> Tensor | None:
+    """Consecutive groups of rows, which end at ``offs``, each meet a matrix of their own: an expert's."""
+    if not isinstance(input, ShardedTensor) or input.cut.group.level:
+        return None
+    if offs is None or bias is not None or (input.ndim, mat2.ndim) != (2, 3):
+        return None
+    cut = input.cut
+    if (cut.dim, cut.outer) != (0, 1):
+        cut = Layout.even(cut.group, 0, input.size(0))
+    start, stop = cut.interval
+    weights, ends = shared(mat2, cut.group), whole(offs).clamp(start, stop) - start
+    local = on_piece(lambda rows: grouped_mm(rows, weights, ends, None, out_dtype), piece(input, cut), 0)
+    return call.wrap(local, cut)
 
 
 @rule(aten.mm.default, aten.bmm.default)
