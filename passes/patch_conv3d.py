@@ -7,9 +7,11 @@ from functools import partial
 from torch import nn
 from torch.nn.utils.parametrize import type_before_parametrizations
 
+from surgery.layers.buffers import ShardBuffers, filling_methods
 from surgery.layers.conv import AXIS, Sharding, obstacle, patched_class, run_sharded, spatial_dim
 from surgery.passes._boundaries import CONVOLUTIONS, add_boundaries
 from surgery.registry import Pass, register_pass
+from surgery.rewrite.matching import select
 from surgery.rewrite.paths import join
 from surgery.rewrite.plan import Plan
 from surgery.sharding.context import Context
@@ -52,5 +54,10 @@ class PatchConv3dPass(Pass):
             plan.note("it looks for nn.Conv3d, nn.Conv2d and their transposed forms")
             return
 
+        for path, module in select(plan.model, lambda _, m: not patched.isdisjoint(m.modules())).items():
+            for name in filling_methods(module):
+                plan.wrap(
+                    join(path, name), ShardBuffers(module, sharding), "shards the tensors that it fills"
+                )
         add_boundaries(plan, AXIS, group, patched, self.methods, self.exclude, sharding.context)
         plan.note(f"activations are cut into {group.size} along dim {self.dim!r}")

@@ -2,7 +2,10 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
+from helpers import check_passes
 from programs import Comparison
+from torch import nn
 
 from surgery.comm.group import Group
 from surgery.sharding.layout import Layout
@@ -64,3 +67,53 @@ def test_an_index_out_of_range_raises_on_every_rank():
         x[:, torch.tensor([0, 1, 8])]
     with pytest.raises(IndexError):
         x.index_copy(1, torch.tensor([-1]), x[:, :1])
+
+
+@pytest.mark.ranks(3)
+def test_operands_with_different_periods():
+    assert_stays_sharded(ALONG_THE_CUT, cut(0, 1, 3, 4, outer=2))
+    for layout in cut(0, 1, 3, 4, outer=2), cut(0, 0, 0, 2, outer=4):
+        assert_stays_sharded(
+            ["x * y", "y * x", "torch.cat([x, y[:, :3]], 1)", "F.rms_norm(x, (8, 4), y[0])"], layout
+        )
+
+
+class Experts(nn.Module):
+    """Each token goes to two of four experts."""
+
+    def __init__(self):
+        super().__init__()
+        self.router, self.weight = nn.Linear(8, 4), nn.Parameter(torch.randn(4, 8, 8))
+
+    def forward(self, x):
+        tokens = x.flatten(0, 1)
+        scores, chosen = self.router(tokens).topk(2)
+        experts, order = chosen.flatten().sort()
+        ends = experts.bincount(minlength=4).cumsum(0).int()
+        rows = F.grouped_mm(tokens[order // 2], self.weight, offs=ends)
+        rows = torch.empty_like(rows).index_copy_(0, order, rows)
+        return x + (rows.unflatten(0, (-1, 2)) * scores[..., None]).sum(1).view_as(x)
+
+
+@pytest.mark.ranks(3)
+def test_a_mixture_of_experts():
+    for shape in (2, 7, 8), (1, 2, 8):
+        check_passes(Experts(), [("ulysses", {"entry": "forward"})], torch.randn(shape))
+
+
+class FrameByFrame(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = nn.Conv3d(2, 2, (1, 3, 3), padding=(0, 1, 1))
+
+    def forward(self, x):
+        frames, total = torch.empty(x.shape, device=x.device), x.new_zeros(*x.shape)
+        for frame in range(x.size(2)):
+            frames[:, :, frame : frame + 1] = self.conv(x[:, :, frame : frame + 1])
+        total[..., 2:] += frames[..., :-2]
+        return total
+
+
+@pytest.mark.ranks(3)
+def test_buffers_that_a_model_fills():
+    check_passes(FrameByFrame(), ["patch_conv3d"], torch.randn(1, 2, 2, 3, 7))
