@@ -1,20 +1,24 @@
 """Checking that all ranks ask ``apply_passes`` for the same thing, before any of them starts on it."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from typing import Any
 
+import torch
 from torch import nn
 
+from surgery._tree import ATOMS
 from surgery.comm.agreement import agree, roll_call
 from surgery.comm.facts import weight_forms, weight_values
 from surgery.comm.group import Group
 from surgery.comm.mesh import Mesh
+from surgery.comm.messages import digest
 from surgery.comm.simulation import simulation
 from surgery.comm.topology import Topology
 from surgery.comm.world import position, settings
 from surgery.registry.base import Pass
 from surgery.registry.names import name_of
+from surgery.rewrite.matching import Selectors, select
 
 
 def agree_on_passes(
@@ -43,19 +47,36 @@ def agree_on_model(model: nn.Module, passes: Sequence[Pass], mesh: Mesh, strict:
     teams = [team for team in mesh.partition(*axes) if {*team} <= {*group.ranks}]
     facts = {"strict": str(strict)} | weight_forms(model)
     for index, instance in enumerate(passes):
-        for field in dataclasses.fields(instance) if instance.axes else ():
-            if field.compare and not field.metadata.get("per_rank"):
-                subject = f"the option {field.name} of {name_of(instance)} (pass {index + 1})"
-                facts[subject] = _text(getattr(instance, field.name, None))
+        for name, text in _options(instance, model).items():
+            facts[f"the option {name} of {name_of(instance)} (pass {index + 1})"] = text
     if settings().debug:  # once weights are split, they can't be compared
         facts |= weight_values(model, next((team for team in teams if position()[0] in team), group.ranks))
     agree(facts, group, teams=teams)
 
 
+def _options(instance: Pass, model: nn.Module) -> dict[str, str]:
+    """Of a pass that spreads nothing, only the choice of modules matters to other ranks."""
+    fields = dataclasses.fields(instance) if instance.axes else ()
+    names = [field.name for field in fields if field.compare and not field.metadata.get("per_rank")]
+    return {name: _text(getattr(instance, name, None)) for name in names} | {
+        "include": _selection(instance.include, model),
+        "exclude": _selection(instance.exclude, model),
+    }
+
+
+def _selection(selectors: Selectors | None, model: nn.Module) -> str:
+    if selectors is None:
+        return "None"
+    text = str(paths := list(select(model, selectors)))
+    return text if len(paths) <= 8 else f"{len(paths)} modules with the checksum {digest(text.encode()):014x}"
+
+
 def _text(value: Any) -> str:
     """The same on every rank for what was written alike, as a ``repr`` with an address is not."""
-    if isinstance(value, (str, int, float, type(None))):
-        return repr(value)
+    if isinstance(value, ATOMS):
+        return value.type if isinstance(value, torch.device) else repr(value)
     if isinstance(value, (list, tuple)):
         return f"[{', '.join(map(_text, value))}]"
+    if isinstance(value, (Set, Mapping)):
+        return f"{{{', '.join(sorted(map(_text, value.items() if isinstance(value, Mapping) else value)))}}}"
     return str(getattr(value, "__qualname__", type(value).__qualname__))

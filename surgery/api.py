@@ -1,7 +1,7 @@
 """Applying passes, asking what they did, and taking them back."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import permutations
@@ -52,7 +52,7 @@ def apply_passes(
     instances = {path: resolve(items) for path, items in by_path.items()}
     axes = dict.fromkeys(axis for listed in instances.values() for item in listed for axis in item.axes)
     given = mesh if isinstance(mesh, Topology) else Mesh.of(mesh, axes)
-    everyone = agree_on_passes(instances, given, axes)
+    everyone = agree_on_passes(instances, _earlier_mesh(targets.values()) if mesh is None else given, axes)
 
     steps: list[history.Step] = []
     try:
@@ -116,6 +116,15 @@ def _module_at(root: Any, path: str) -> nn.Module:
         f"a {type(root).__name__} is not an nn.Module. To rewrite a module inside it, "
         "give the passes by path, as in {'vae': ['patch_conv3d']}"
     )
+
+
+def _earlier_mesh(models: Iterable[nn.Module]) -> Mesh:
+    """The ``DeviceMesh`` that passes have put all of ``models`` on, which may span part of the job."""
+    meshes = [
+        next((step.mesh for step in history.own_steps(model) if step.applied.axes), None) for model in models
+    ]
+    first = meshes[0]
+    return first if first and first.given_groups and all(m == first for m in meshes) else Mesh.of(None)
 
 
 def _mesh_for(model: nn.Module, passes: Sequence[Pass], given: Mesh | Topology) -> Mesh:

@@ -14,6 +14,12 @@ def pytest_addoption(parser):
     parser.addoption("--device", help="run the tests on this device type, such as cuda or npu")
 
 
+def pytest_generate_tests(metafunc):
+    """Each trial is a test of its own, with its own seeds and its own timeout."""
+    if "trial" in metafunc.fixturenames:
+        metafunc.parametrize("trial", range(metafunc.config.getoption("--trials")), ids="trial{}".format)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def pool(request):
     with RankPool(4, device=request.config.getoption("--device") or "cpu", timeout=60) as ranks:

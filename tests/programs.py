@@ -17,6 +17,10 @@ from surgery.sharding.pieces import cut_evenly
 from surgery.sharding.tensor import shard, whole
 
 
+def seeds(count, trial, series):
+    return range(series * 10**6 + count * trial, series * 10**6 + count * (trial + 1))
+
+
 def random_layout(rng, shape, dim=None, periods=True, group=None):
     """Uneven, with empty pieces now and then."""
     group, dim = group or Group.world(), rng.randrange(len(shape)) if dim is None else dim

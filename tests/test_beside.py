@@ -295,6 +295,9 @@ def test_custom_functions_and_foreign_kernels_lose_no_gradient(name):
         check_passes(model := Scaled(inner, gain, multiply), [name], x, gain, strict=False)
         model(x, gain.requires_grad_() * 2).sum().backward()
         assert type(gain.grad) is torch.Tensor
+        weight = nn.Parameter(gain.detach())
+        assert type(*torch.autograd.grad(model(x, gain=weight).sum(), weight)) is torch.Tensor
+        assert not weight._backward_hooks
     model = apply_passes(Scaled(example(name)[0], gain, by_pointer), [name])
     with pytest.raises(RuntimeError, match=r"in Scaled: the memory of a sharded tensor"):
         model(x, gain)

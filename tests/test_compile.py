@@ -3,11 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Net, assert_same, check_passes, device_type, main_tensor
+from helpers import Net, assert_same, check_passes, main_tensor
 from stacks import assert_same_gradients
 from torch import nn
 from torch._dynamo import graph_break
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 
 import surgery
@@ -97,16 +98,45 @@ def test_graph_breaks_checkpoints_and_noise():
 
 def write_to_a_view(x):
     doubled = x * 2
-    view = doubled[:, :2]
+    view, of_input = doubled[:, :2], x[:, 1:]
     graph_break()
+    replica = doubled[..., :6].view(1, 4, 2, 3, 2, 3)
     view.mul_(3)
-    return doubled
+    of_input.add_(1)
+    return (doubled + x)[..., :6] * replica.flatten(-2)
 
 
-def test_a_write_that_a_graph_would_hide_is_refused():
-    model = apply_passes(compiled(write_to_a_view), ["patch_conv3d"])
-    with torch.no_grad(), pytest.raises(RuntimeError, match="a compiled graph returned a view"):
-        model(torch.randn(1, 4, 2, 3, 7))
+def test_a_write_to_a_view_that_a_graph_returned():
+    model, x = compiled(write_to_a_view), torch.randn(1, 4, 2, 3, 7)
+    with torch.no_grad():
+        expected = model(x)
+        assert_same(apply_passes(model, ["patch_conv3d"])(x), expected)
+    with pytest.raises(RuntimeError, match="a compiled graph returned a view"):
+        model(x)
+
+
+@pytest.mark.parametrize("name", ["ulysses", "patch_conv3d"])
+def test_a_checkpoint_around_a_compiled_block(name):
+    model, reference, x = example(name)
+    block = apply_passes(model, [name]).blocks[1]
+    graphs = compile_modules([block], fullgraph=True)
+    model.blocks[1] = checkpoint_wrapper(block)
+    compare(model, reference, x, backward=True)
+    model.blocks[1] = block
+    assert_same_gradients(model, reference)
+    assert graphs.frame_count == 1
+
+
+def resized(x):
+    x = F.interpolate(F.pad(x, [1, 2, 0, 0, 0, 0], "reflect"), scale_factor=(1, 1, 1.3))
+    return F.adaptive_avg_pool3d(F.interpolate(F.pad(x, [1, 0]), (2, 3, 9), mode="trilinear"), (2, 2, 4))
+
+
+def test_pads_and_resizes_need_no_gather():
+    model, x = compiled(resized), torch.randn(1, 4, 2, 3, 7)
+    with torch.no_grad():
+        expected = model(x)
+        assert_same(apply_passes(model, ["patch_conv3d"], strict=True)(x), expected)
 
 
 @pytest.mark.timeout(1800)
@@ -115,7 +145,7 @@ def test_inductor_keeps_the_collectives_in_order(name, trials):
     """The pieces are uneven, so a scheduler that goes by sizes would order them differently on each rank."""
     if trials == 1:
         pytest.skip("it builds C++ kernels for minutes: use --trials 2")
-    surgery.init(device=device_type(), timeout=900)
+    surgery.init(timeout=900)
     model, reference, x = example(name)
     compile_modules(apply_passes(model, [name]).blocks, "inductor", fullgraph=True)
     compare(model, reference, x, backward=True)

@@ -11,8 +11,9 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import rank
+from helpers import device_type, rank
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 
 import surgery
 from examples import compare, every_pass, example, example_input
@@ -36,7 +37,8 @@ def test_ranks_that_disagree_on_the_passes():
     for passes, options, message in [
         (one_of(conv, [*conv, "vae_tile"]), {}, r"rank 0: .*'patch_conv3d'\]\).*ranks 1, 2: .*'vae_tile'"),
         (one_of(conv, [("patch_conv3d", {"dim": "height"})]), {}, "option dim .*0: 'width'.*2: 'height'"),
-        (one_of(conv, [("patch_conv3d", {"exclude": nn.GroupNorm})]), {}, "option exclude .*2: GroupNorm"),
+        (one_of(conv, [("patch_conv3d", {"exclude": nn.GroupNorm})]), {}, "option exclude .*2: .*0.norm"),
+        ([*conv, ("chunk", {"exclude": lambda path, _: path.endswith(str(rank()))})], {}, "exclude of chunk"),
         (conv, {"mesh": one_of({"width": 3}, None)}, "0: .* on width=3.*2: .* on 3 ranks"),
         (conv, {"strict": not rank()}, "on strict"),
     ]:
@@ -46,6 +48,18 @@ def test_ranks_that_disagree_on_the_passes():
         apply_passes(nn.Conv3d(1, 1, 1, dtype=one_of(None, torch.half)), conv)
     assert not report(model).passes
     compare(apply_passes(model, conv), reference, x)
+    apply_passes(model, [("place_output", {"on": one_of("first", "sharded")})])
+    with torch.no_grad(), pytest.raises(RuntimeError, match=r"(?s)0: .*on='first'.*2: .*on='sharded'"):
+        model.decode(x)
+
+
+@pytest.mark.ranks(4)
+def test_a_part_of_the_job_adds_a_pass_by_itself():
+    mesh = init_device_mesh(device_type(), (2, 2), mesh_dim_names=("data", "width"))["width"]
+    model, reference, x = example("vae_tile")
+    if rank() < 2:
+        apply_passes(model, ["patch_conv3d"], mesh=mesh)
+        compare(apply_passes(model, ["vae_tile"]), reference, x)
 
 
 @pytest.mark.ranks(4)
@@ -84,7 +98,7 @@ def test_the_next_call_works_after_an_error_that_all_ranks_saw(name):
 @every_pass
 def test_debugging_compares_values(name):
     model, reference, x = example(name)
-    surgery.init(device=x.device.type, debug=True)
+    assert surgery.init(debug=True).type == x.device.type
     path, weight = list(model.named_parameters())[-1]
     saved = weight.detach().clone()
     weight.data.view(-1)[0] += rank() * 1e-6
@@ -102,7 +116,7 @@ def test_debugging_compares_values(name):
 @pytest.mark.ranks(4)
 def test_debugging_follows_weights_and_inputs_that_are_cut_over_other_ranks():
     model, reference, x = example("ulysses")
-    surgery.init(device=x.device.type, debug=True)
+    surgery.init(debug=True)
     compare(apply_passes(model, ["tensor_parallel", "ulysses"]), reference, x)
     with torch.no_grad():
         model.blocks[1].up.weight.mul_(1 + (rank() > 1))
@@ -114,7 +128,7 @@ def with_short_timeout(name):
     model, _, x = example(name)
     apply_passes(model, [name])(x)
     dist.barrier()
-    surgery.init(device=x.device.type, timeout=1.5)
+    surgery.init(timeout=1.5)
     return model, x
 
 

@@ -12,6 +12,7 @@ from programs import (
     index_step,
     random_layout,
     run_program,
+    seeds,
     spatial_step,
     view_step,
     weight_shapes,
@@ -24,15 +25,6 @@ from surgery.comm.group import Level
 from surgery.comm.mesh import Mesh
 
 MIXED = 2 * [view_step, spatial_step] + 3 * [compute_step] + [index_step, write_step]
-
-
-def pytest_generate_tests(metafunc):
-    """Each trial is a test of its own, with its own seeds and its own timeout."""
-    metafunc.parametrize("trial", range(metafunc.config.getoption("--trials")), ids="trial{}".format)
-
-
-def seeds(count, trial, series):
-    return range(series * 10**6 + count * trial, series * 10**6 + count * (trial + 1))
 
 
 @pytest.mark.ranks(2, 3, 4)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from helpers import assert_same, check_passes, counted, device_type, rank
+from programs import seeds
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -130,9 +131,9 @@ class Sharded(nn.Module):
 
 @pytest.mark.ranks(3, 4)
 @each_way
-def test_random_attention(passes, world_size, trials):
-    for seed in range(30 * trials):
-        rng = random.Random(seed := seed * 10 + world_size)
+def test_random_attention(passes, world_size, trial):
+    for seed in seeds(30, trial, world_size):
+        rng = random.Random(seed)
         torch.manual_seed(seed)
         heads, key_heads = rng.choice([(30, 30), (6, 2), (2, 1), (1, 1), (4, 4), (9, 3), (5, 5)])
         batch, queries = rng.choice([1, 2]), rng.choice([1, 2, 5, 17, 23])

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import Net, assert_same, check_passes, counted, device_type, rank
-from programs import Comparison, random_layout, view_step, write_step
+from programs import Comparison, random_layout, seeds, view_step, write_step
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
@@ -60,8 +60,8 @@ def convolving_step(rng, n):
 
 @pytest.mark.ranks(1, 3)
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-def test_convolutions_of_deferred_pieces(world_size, trials):
-    for seed in range(world_size * 10**6, world_size * 10**6 + 120 * trials):
+def test_convolutions_of_deferred_pieces(world_size, trial):
+    for seed in seeds(120, trial, world_size):
         rng = random.Random(-seed)
         budget = rng.choice([None, None, Budget(rng.choice([20_000, 60_000]), 2**31), Budget(None, 3000)])
         with (

@@ -25,6 +25,8 @@ innermost_dispatch_mode: Callable[[], Any] = _get_current_dispatch_mode
 
 #: What ``F.grouped_mm`` calls, and so what a tensor subclass sees of it.
 grouped_mm: Callable[..., Tensor] = torch._grouped_mm
+#: What ``F.pad`` calls. The compiler goes straight to it.
+native_pad: Callable[..., Tensor] = torch._C._nn.pad
 
 #: Identifies the backward pass that this thread is running, or gives -1.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id

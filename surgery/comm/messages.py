@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from surgery._torch import without_dispatch_modes
 from surgery.comm.collectives import all_gather, fetch
 from surgery.comm.group import Group
 from surgery.comm.simulation import simulation
@@ -61,5 +62,6 @@ def digest(data: bytes | bytearray) -> int:
 def bytes_of(tensor: Tensor) -> bytearray:
     """Its elements in row-major order."""
     if data := bytearray(tensor.nbytes):
-        torch.frombuffer(data, dtype=torch.uint8).copy_(as_bytes(tensor.detach()))
+        with without_dispatch_modes():  # this is no part of the model's work
+            torch.frombuffer(data, dtype=torch.uint8).copy_(as_bytes(tensor.detach()))
     return data

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
+from torch.distributed import DistBackendError
 
 from surgery._names import rank_list
 from surgery._stack import running_module, running_operation
@@ -11,7 +12,7 @@ from surgery._torch import backward_id
 from surgery.comm.world import position
 
 
-class PeerLost(RuntimeError):
+class PeerLost(DistBackendError):
     """The backend has closed its connections, so the job can't go on."""
 
 

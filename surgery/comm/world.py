@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import warnings
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -22,6 +23,7 @@ _LONGEST_TIMEOUT = timedelta(days=36500)
 class Settings:
     """What lasts as long as the job's default process group. Groups are reused, never multiplied."""
 
+    device: torch.device | None = None
     timeout: timedelta | None = None
     debug: bool = False
     #: The passes' process groups, by channel and partition.
@@ -55,7 +57,8 @@ def init(
         local_rank: This process's number on its machine. Default: ``LOCAL_RANK``, else ``rank``.
         init_method: Where the ranks meet, as in ``init_process_group``. Default: ``MASTER_ADDR``
             and ``MASTER_PORT``.
-        device: A device or a device type. Default: CUDA, else NPU, else CPU, by local rank.
+        device: A device or a device type. Default: that of an earlier call in this job, else CUDA, else
+            NPU, else CPU, by local rank.
         backend: Default: NCCL for CUDA, HCCL for NPU, gloo for the host.
         timeout: How long a collective waits for the other ranks; a number is in seconds. In a job that
             is joined already, it is set on the passes' own process groups.
@@ -72,6 +75,8 @@ def init(
         raise ValueError(f"a job may have at most {MOST_RANKS} ranks, not {world_size}")
     if not 0 <= rank < world_size:
         raise ValueError(f"rank {rank} is outside a world of {world_size}")
+    if device is None and local_rank is None:
+        device = settings().device
     chosen = select_device(device, _setting(local_rank, "LOCAL_RANK", rank))
     if not is_joined() and (world_size > 1 or init_method is not None):
         dist.init_process_group(
@@ -84,10 +89,14 @@ def init(
         atexit.unregister(leave)
         atexit.register(leave)
     current = settings()
+    current.device = chosen
     if timeout is not None:
         current.timeout = timeout
         for group in current.own_groups.values():
-            group.set_timeout(timeout)
+            try:
+                group.set_timeout(timeout)
+            except RuntimeError as error:
+                warnings.warn(f"a process group that exists already keeps its timeout: {error}", stacklevel=2)
     if debug is not None:
         current.debug = debug
     return chosen

@@ -134,8 +134,9 @@ def _run_traced(conv: Any, forward: Callable[..., Any], /, *args: Any, **kwargs:
 def run_sharded(conv: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call ``forward`` with its first tensor argument cut as ``conv`` wants it."""
     sharding = conv.sharding
-    if active_group(AXIS) is None:
-        boundary = Boundary(AXIS, sharding.group or Group.world(), type(conv).__name__, conv)
+    if AXIS not in open_regions():
+        group = active_group(AXIS) or sharding.group or Group.world()
+        boundary = Boundary(AXIS, group, type(conv).__name__, conv)
         return boundary(partial(run_sharded, conv, forward), *args, **kwargs)
     return _with_first_tensor(lambda x: sharding.apply(x, len(conv.kernel_size)), forward, args, kwargs)
 

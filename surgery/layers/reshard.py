@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeVar, overload
 import torch
 from torch import Tensor, nn
 
+from surgery._torch.compiler import uncompiled
 from surgery._tree import find, replace
 from surgery.comm.collectives import tracks_grad
 from surgery.comm.dtensor import is_dtensor, reshard_dtensor
@@ -23,6 +24,7 @@ from surgery.sharding.tensor import DistributedTensor, piece, whole, wrap
 T = TypeVar("T")
 
 
+@uncompiled
 def all_to_all(
     x: Tensor, split_dim: int, concat_dim: int, *, group: Any = None, axis: str | None = None
 ) -> Tensor:
@@ -45,6 +47,7 @@ def all_to_all(
 def all_gather(x: Tensor, dim: int = 0, separate: Literal[False] = False, *, group: Any = None) -> Tensor: ...
 @overload
 def all_gather(x: Tensor, dim: int = 0, *, separate: Literal[True], group: Any = None) -> list[Tensor]: ...
+@uncompiled
 def all_gather(
     x: Tensor, dim: int = 0, separate: bool = False, *, group: Any = None
 ) -> Tensor | list[Tensor]:
@@ -59,6 +62,7 @@ def all_gather(
     return list(joined.split(cut.lengths, cut.dim)) if separate else joined
 
 
+@uncompiled
 def split_sequence(tree: T, dim: int = 1, *, group: Any = None) -> T:
     """This rank's piece along ``dim`` of a tensor, or of each one in nested dicts, lists and tuples.
 
@@ -74,6 +78,7 @@ def split_sequence(tree: T, dim: int = 1, *, group: Any = None) -> T:
     return result
 
 
+@uncompiled
 def gather_sequence(tree: T, dim: int = 1, *, group: Any = None) -> T:
     """The inverse of ``split_sequence``, for a result from which every rank computes the same loss."""
     cuts = iter(_cuts(list(find(Tensor, tree)), dim, _group(group)))

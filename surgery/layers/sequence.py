@@ -45,8 +45,9 @@ class ShardSequence:
 
     @compiling_the_method(_traced)
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if (group := active_group(AXIS)) is None:
+        if AXIS not in open_regions():
             return self.boundary(partial(self, method), *args, **kwargs)
+        group = open_regions()[AXIS].group
         x = self._hidden_states(args, kwargs) if group.size > 1 else None
         if x is None or (stand_in := cut_evenly(x, group, self.dim % x.ndim, self.context)) is x:
             return method(*args, **kwargs)

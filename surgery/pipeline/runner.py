@@ -41,9 +41,9 @@ class Runner:
         train, group = _training.get(), self.stages.group
         if current.get() is not None or (group.size == self.stages.microbatches == 1 and train is None):
             return method(*args, **kwargs)
-        if group.size > 1 and not any(x.is_meta for x in _tree.find(Tensor, (args, kwargs))):
-            _check_present(self.stages.blocks)
         with lockstep(self.name, (args, kwargs), group, self.stages.model), setting(_training, None):
+            if group.size > 1 and not any(x.is_meta for x in _tree.find(Tensor, (args, kwargs))):
+                _check_present(self.stages.blocks)
             call = Call(self.stages, self.batch, method, *_tree.replace(Tensor, whole, (args, kwargs)))
             if train is not None:
                 return train(call)

@@ -10,7 +10,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from surgery._torch.compiler import is_tracing, refuse_to_trace
+from surgery._torch.compiler import refuse_to_trace
 from surgery.local.mosaic import Mosaic
 
 next_memory_number = count().__next__
@@ -27,8 +27,10 @@ class Memory:
     stepped: bool = False
     #: Whether it belongs to a plain tensor, whose writes are not seen.
     borrowed: bool = False
-    #: Whether a compiled graph hides some of its views.
+    #: Whether it is an input of the graph that the compiler is tracing.
     frozen: bool = False
+    #: Whether a compiled graph has returned a view of it, which autograd takes for another tensor.
+    unlinked: bool = False
     #: Rises with each allocation.
     number: int = field(default_factory=next_memory_number)
 
@@ -40,13 +42,13 @@ class Memory:
         """The deferred pieces that show it."""
         return WeakSet()
 
-    def prepare_write(self) -> None:
-        if self.frozen and is_tracing():
-            refuse_to_trace("a graph can't write to a sharded tensor that it was given")
+    def prepare_write(self, with_autograd: bool = False) -> None:
         if self.frozen:
+            refuse_to_trace("a graph can't write to a sharded tensor that it was given")
+        if self.unlinked and with_autograd:
             raise RuntimeError(
-                "a compiled graph returned a view of this sharded tensor's memory, so it can't be written "
-                "to: clone() it first, or compile a larger part of the model"
+                "a compiled graph returned a view of this sharded tensor's memory, so autograd can't follow "
+                "a write to it: clone() it first, or compile a larger part of the model"
             )
         while self.readers:
             self.readers.pop().tensor()

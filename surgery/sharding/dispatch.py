@@ -88,6 +88,7 @@ def _call_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
 
 def call_operator(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """``__torch_dispatch__``: below autograd and autocast."""
+    with_autograd = torch.is_grad_enabled()
     with without_torch_function(), torch.no_grad():
         if is_tracing():
             args, kwargs = fixed(args, kwargs)
@@ -103,7 +104,7 @@ def call_operator(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any])
                 return _gather_view(op, args, kwargs) if result is None else result
         written = [t.memory for t in written_tensors(op, args, kwargs) if isinstance(t, ShardedTensor)]
         for memory in written:
-            memory.prepare_write()
+            memory.prepare_write(with_autograd and any(t.requires_grad for t in operands(args, kwargs)))
         if takes_lists(op):
             result = on_lists(op, args, kwargs)
         elif (result := _apply_operator_rule(rule, op, args, kwargs)) is None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
 from surgery._scopes import setting
@@ -20,7 +20,7 @@ from surgery._torch import (
     write_count,
 )
 from surgery._torch.compiler import compiling_the_method, uncompiled, without_compiler
-from surgery._tree import operands, replace
+from surgery._tree import find, operands, replace
 from surgery.comm.agreement import lockstep
 from surgery.comm.collectives import tracks_grad
 from surgery.comm.group import Group
@@ -96,22 +96,32 @@ class Exit:
 
     def __init__(self, axis: str, group: Group, owner: Any = None, inputs: Iterable[Tensor] = ()) -> None:
         self.axis, self.group, self.owner, self.first_node = axis, group, owner, next_node_number()
-        tracked = [x for x in inputs if type(x) is Tensor and tracks_grad(x)]
+        tracked = [x for x in inputs if type(x) in (Tensor, nn.Parameter) and tracks_grad(x)]
         self._leaves = [x for x in tracked if x.is_leaf]
         for x in tracked:
             if not x.is_leaf:
-                x.register_hook(unserializable_hook(lambda grad: whole(grad)))
+                x.register_hook(_whole_gradient)
 
     def __call__(self, tensor: Tensor) -> Tensor:
         return _Exit.apply(tensor, self) if tracks_grad(tensor) else tensor
 
-    def gather_gradients(self) -> None:
-        """The backward of a user's own ``autograd.Function`` can hand a leaf a gradient of any cut."""
-        parameters = self.owner.parameters() if isinstance(self.owner, torch.nn.Module) else ()
-        for leaf in (*parameters, *self._leaves):
-            grad = None if isinstance(leaf, Proxy) else leaf.grad
-            if grad is not None and any(isinstance(t, DistributedTensor) for t in (grad, leaf)):
-                leaf.grad = cut_like(grad, leaf)
+    def watch_gradients(self) -> None:
+        """The backward of a user's own ``autograd.Function`` can hand any tensor a gradient of any cut."""
+        for leaf in self._leaves:
+            if leaf.requires_grad:  # it may serve many calls, so its hook must not stay
+                after_backward(leaf.register_hook(_whole_gradient).remove)
+        after_backward(self._recut_gradients)
+
+    def _recut_gradients(self) -> None:
+        for weight in self.owner.parameters() if isinstance(self.owner, nn.Module) else ():
+            grad = None if isinstance(weight, Proxy) else weight.grad
+            if grad is not None and any(isinstance(t, DistributedTensor) for t in (grad, weight)):
+                weight.grad = cut_like(grad, weight)
+
+
+@unserializable_hook
+def _whole_gradient(grad: Tensor) -> Tensor:
+    return whole(grad)
 
 
 class _Exit(torch.autograd.Function):
@@ -126,7 +136,7 @@ class _Exit(torch.autograd.Function):
         _reopened.pop(ctx.end.axis, None)
         _ = ctx.saved_tensors  # a checkpoint around the whole region recomputes now, on all ranks at once
         _reopened[ctx.end.axis] = backward_id(), ctx.nodes, ctx.end.group
-        after_backward(ctx.end.gather_gradients)
+        ctx.end.watch_gradients()
         return grad, None
 
 
@@ -155,7 +165,7 @@ def run_in_region(
     """Call ``method``, then gather what it returns, and what it stored in its arguments and in ``owner``."""
     first_memory = next_memory_number()
     with region(axis, group, context):
-        leave = Exit(axis, group, owner, operands(args, kwargs))
+        leave = Exit(axis, group, owner, find(Tensor, (args, kwargs)) if torch.is_grad_enabled() else ())
         result = method(*args, **kwargs)
     if not Memory.alive:
         return result
@@ -190,16 +200,21 @@ class Boundary:
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.group.level:  # the compiler would break its graph at each operation
             method = without_compiler(method)
-        if active_group(self.axis) is not None:
+        if self.axis in open_regions():
             return method(*args, **kwargs)
-        if backward_id() != -1:  # a recomputation that no exit led to
-            cuts = (cut for tensor in operands(args, kwargs) for cut in cuts_of(tensor))
-            groups = (cut.group for cut in cuts if cut.group.level == self.group.level)
-            if group := next((group for group in groups if group.size > 1 or self.group.size == 1), None):
-                with region(self.axis, group):
-                    return method(*args, **kwargs)
+        if group := self._recomputing_on(args, kwargs):
+            with region(self.axis, group, self.context):  # compiled code sees only those that are open
+                return method(*args, **kwargs)
         with lockstep(self.name, (args, kwargs), self.group, self.owner):
             return run_in_region(self.axis, self.group, self.owner, method, args, kwargs, self.context)
+
+    def _recomputing_on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Group | None:
+        """The group of the region that the backward pass is running a part of again, if it is."""
+        if (group := active_group(self.axis)) or backward_id() == -1:
+            return group
+        cuts = (cut for tensor in operands(args, kwargs) for cut in cuts_of(tensor))  # no exit led here
+        groups = (cut.group for cut in cuts if cut.group.level == self.group.level)
+        return next((group for group in groups if group.size > 1 or self.group.size == 1), None)
 
 
 @dataclass(frozen=True)

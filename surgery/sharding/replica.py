@@ -14,7 +14,7 @@ from torch import Tensor
 from surgery._meta import infer
 from surgery._torch import decompose, is_composite, make_wrapper, without_torch_function, written_tensors
 from surgery._torch.compiler import uncompiled
-from surgery._tree import map_operands, map_result
+from surgery._tree import map_operands, map_result, operands
 from surgery.sharding.tensor import DistributedTensor, ShardedTensor, piece, whole
 
 
@@ -39,12 +39,12 @@ class Replica:
         self.copy.copy_(self.base if isinstance(self.copy, ShardedTensor) else whole(self.base))
         self._writes_seen = self.base.memory.writes
 
-    def write_back(self) -> None:
+    def write_back(self, with_autograd: bool) -> None:
         if self.derived or _may_overlap(self.base):
             raise self.base.context.error(
                 "this view of a conjugated, expanded or unfolded sharded tensor can't be written to"
             )
-        self.base.memory.prepare_write()
+        self.base.memory.prepare_write(with_autograd)
         self.base.local.copy_(piece(self.copy, self.base.cut))
         self.base.memory.writes += 1
         self._writes_seen = self.base.memory.writes
@@ -64,7 +64,7 @@ class ReplicaView(DistributedTensor):
     @classmethod
     @uncompiled
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
+        kwargs, with_autograd = kwargs or {}, torch.is_grad_enabled()
         with without_torch_function(), torch.no_grad():
             if is_composite(func):
                 return decompose(func, args, kwargs)
@@ -78,7 +78,9 @@ class ReplicaView(DistributedTensor):
             values, named_values = map_operands(_current_value, args, kwargs)
             result = func(*values, **named_values)
             for view in written:
-                view.replica.write_back()
+                view.replica.write_back(
+                    with_autograd and any(t.requires_grad for t in operands(args, kwargs))
+                )
             return map_result(_restoring(written), result)
 
     def settled(self) -> Tensor:

@@ -4,7 +4,7 @@ The compiler runs the rules on fake pieces, and records this rank's operations a
 are worked out from real numbers, so a graph serves one shape.
 
 A graph keeps no ``Memory`` up to date. So it is not allowed to write to the sharded tensors that it is
-given, and where it hands out a second view of some memory, that can't be written to afterwards.
+given, and the views that it hands out find their memory again by the storage of their pieces.
 """
 
 from collections.abc import Callable
@@ -65,7 +65,8 @@ def unflatten(pieces: dict[str, Tensor], outline: Outline, shape: Any, stride: A
     if is_tracing():
         coerce_plain_gradients(as_tangent)
     elif (earlier := _crossed.setdefault(storage_id(local), memory)) is not memory:
-        earlier.frozen = memory.frozen = True
+        memory, earlier.unlinked = earlier, True
+        memory.stepped |= outline.stepped
     return ShardedTensor(local, outline.cut, like, context, memory)
 
 

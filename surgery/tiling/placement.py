@@ -56,7 +56,8 @@ class Placement:
             return method(*args, **kwargs)
         if tracks_grad(*self.model.parameters(), *_tree.find(Tensor, (args, kwargs))):
             raise RuntimeError(f"place_output has no gradient: call {self.name} under torch.no_grad()")
-        with lockstep(self.name, (args, kwargs), self.group, self.model):
+        options = f"on={self.on!r}, host={self.host}, dim={self.dim}"
+        with lockstep(f"place_output({options}) of {self.name}", (args, kwargs), self.group, self.model):
             return run_in_region(WIDTH, self.width, self.model, partial(self._run, method), args, kwargs)
 
     def can_skip(self, script: Script) -> bool:

@@ -32,6 +32,7 @@ from surgery.analysis.planning.sketch import Indescribable, Sketcher
 from surgery.rewrite import history
 from surgery.rewrite.edits import Wrap
 from surgery.rewrite.paths import join
+from surgery.sharding.region import open_regions
 from surgery.sharding.tensor import ShardedTensor
 from surgery.tiling.effects import Effects
 from surgery.tiling.phantom import NotParallel
@@ -166,9 +167,9 @@ class Repeats:
 
     def _context(self) -> Hashable | None:
         """The open regions, the tuning and so on. None if a callback is among them: it may count calls."""
-        context = {
+        context: dict[Any, Any] = {
             var: value for var, value in copy_context().items() if self._outer_context.get(var) is not value
-        }
+        } | dict(open_regions())
         if any(find(FunctionType, list(context.values()))):
             return None
         if context not in self._contexts:

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from surgery._torch.compiler import uncompiled
 from surgery._tree import map_operands, operands
 from surgery.sharding.attention.grid import AttentionGrid
 from surgery.sharding.attention.reshard import Reshard, attention_like
@@ -46,8 +47,10 @@ def register_attention(
     @functools.wraps(kernel, updated=())
     def attend(*args: Any, **kwargs: Any) -> Any:
         spread = next((t for t in operands(args, kwargs) if isinstance(t, DistributedTensor)), None)
-        if spread is None:
-            return kernel(*args, **kwargs)
+        return kernel(*args, **kwargs) if spread is None else attend_sharded(spread, args, kwargs)
+
+    @uncompiled
+    def attend_sharded(spread: DistributedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if len(args) < 3 or not all(isinstance(tensor, Tensor) for tensor in args[:3]):
             raise spread.context.error(f"{attend.__name__} needs query, key and value first, by position")
         query, key, value = (

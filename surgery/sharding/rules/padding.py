@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surgery._torch import suggest_memory_format
+from surgery._torch import native_pad, suggest_memory_format
 from surgery.local.blocks import by_channels, check_channels
 from surgery.local.mosaic import Mosaic
 from surgery.sharding.layout import Layout
@@ -19,7 +19,7 @@ from surgery.sharding.tensor import ShardedTensor, defer, piece, wrap
 _LOCAL_MODES = ("constant", "replicate")
 
 
-@rule(F.pad)
+@rule(F.pad, native_pad)
 def pad(
     call: Call, input: ShardedTensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Tensor | None:

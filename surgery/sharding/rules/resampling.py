@@ -110,14 +110,15 @@ def _resample(call: Call, x: ShardedTensor, resize: _Resize) -> Tensor | None:
         origin = needs(start, stop)[0]
         if taps.factor:
             return across(local, taps.factor).narrow(dim, start - origin * taps.factor, stop - start)
-        indices = (taps.indices[:, start:stop] - origin).to(local.device)
+        indices = torch.tensor([row[start:stop] for row in taps.indices], device=local.device) - origin
         if nearest:
             return across(local.index_select(dim, indices[0]))
         dtype = autocast_dtype(lambda x: F.interpolate(x, 1, None, resize.mode, resize.align_corners), local)
         rows = across(widened(local))
-        weights = (
-            taps.weights[:, start:stop].to(rows, copy=True).view(len(indices), -1, *[1] * (x.ndim - dim - 1))
+        weights = torch.tensor(
+            [row[start:stop] for row in taps.weights], dtype=rows.dtype, device=rows.device
         )
+        weights = weights.view(len(indices), -1, *[1] * (x.ndim - dim - 1))
         terms = (rows.index_select(dim, index) * weight for index, weight in zip(indices, weights))
         return reduce(torch.add, terms).to(dtype)
 
@@ -138,10 +139,13 @@ def _repeated(call: Call, x: ShardedTensor, resize: _Resize) -> Tensor | None:
 
 @dataclass(frozen=True)
 class _Taps:
-    """Output ``o`` is the sum over ``t`` of ``weights[t, o]`` times input ``indices[t, o]``."""
+    """Output ``o`` is the sum over ``t`` of ``weights[t][o]`` times input ``indices[t][o]``.
 
-    indices: Tensor
-    weights: Tensor
+    They are lists, since the compiler could not use tensors that were made outside its trace.
+    """
+
+    indices: list[list[int]]
+    weights: list[list[float]]
     first: list[int]
     last: list[int]
     #: If not 0, the outputs are simply each input this many times.
@@ -170,7 +174,7 @@ def _measure_taps(resize: _Resize, axis: int, length: int, dtype: torch.dtype) -
             indices = probe(positions.to(dtype)).long()
             repeats = size % length == 0 and indices[0].equal(positions.repeat_interleave(size // length))
             sources = indices[0].tolist()
-            return _Taps(indices, torch.ones(1, size), sources, sources, size // length if repeats else 0)
+            return _Taps([sources], [[1.0] * size], sources, sources, size // length if repeats else 0)
 
         blocks = positions.split(max(1, _PROBE_ELEMENTS // max(length, size)))
         matrix = torch.cat([probe((block[:, None] == positions).to(dtype)).to_sparse() for block in blocks])
@@ -181,4 +185,4 @@ def _measure_taps(resize: _Resize, axis: int, length: int, dtype: torch.dtype) -
         weights = torch.zeros(indices.shape, dtype=dtype).index_put(
             (inputs - first[outputs], outputs), values
         )
-        return _Taps(indices, weights, first.tolist(), last.tolist(), 0)
+        return _Taps(indices.tolist(), weights.tolist(), first.tolist(), last.tolist(), 0)
