@@ -1,11 +1,15 @@
 """What ``pytest --device`` does."""
 
+import gc
 from contextlib import contextmanager, nullcontext
 
 import torch.distributed as dist
 from hccl import hccl_limits
 
 from surgery.comm.device import select_device, use_full_precision
+
+# Or the collector keeps walking everything that torch and the model libraries define.
+gc.set_threshold(50_000)
 
 
 @contextmanager

@@ -79,10 +79,14 @@ class Flops(TorchDispatchMode):
         return out
 
 
+def inferred(function, *args, **kwargs):
+    with torch.no_grad():
+        return main_tensor(function(*args, **kwargs))
+
+
 def counted(function, *args, **kwargs):
-    with torch.no_grad(), Flops() as flops:
-        out = function(*args, **kwargs)
-    return main_tensor(out), flops.total
+    with Flops() as flops:
+        return inferred(function, *args, **kwargs), flops.total
 
 
 class Net(torch.nn.Module):

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same, check_passes, counted, rank
+from helpers import assert_same, check_passes, counted, inferred, rank
 from stacks import Stack, check_training
 from torch import nn
 
@@ -118,7 +118,7 @@ def test_calls_that_leave_a_trace_are_made_by_all():
         model = Denoiser().eval()
         model.after = effect
         expected, _ = counted(sample, copy.deepcopy(model))
-        assert_same(counted(sample, apply_passes(model, ["cfg_parallel"]), 4, rank())[0], expected)
+        assert_same(inferred(sample, apply_passes(model, ["cfg_parallel"]), 4, rank()), expected)
         assert reason in report(model).passes[0].last_call
 
 

@@ -11,7 +11,7 @@ import peft
 import pytest
 import torch
 from accelerate.hooks import remove_hook_from_module
-from helpers import assert_same, check_passes, counted, device_type, rank
+from helpers import assert_same, check_passes, counted, device_type, inferred, rank
 from stacks import Block, assert_same_gradients, held_share
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import apply_activation_checkpointing
@@ -191,7 +191,7 @@ def test_save_pretrained(name, tmp_path):
         model.save_pretrained(tmp_path / "saved")
         loaded = type(reference).from_pretrained(tmp_path / "saved")
         torch.testing.assert_close(loaded.state_dict(), reference.state_dict(), rtol=0, atol=0)
-    assert_same(counted(call, model)[0], counted(call, reference)[0])
+    assert_same(inferred(call, model), inferred(call, reference))
 
 
 @pytest.mark.ranks(2)

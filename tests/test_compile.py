@@ -1,5 +1,7 @@
 """``torch.compile`` on rewritten models."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,7 +14,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import checkpoint
 
 import surgery
-from examples import SPLIT_WEIGHTS, compare, example, example_input
+from examples import SPLIT_WEIGHTS, Residual, compare, example, example_input
 from surgery import apply_passes
 
 pytestmark = pytest.mark.ranks(2)
@@ -49,13 +51,22 @@ def test_the_repeated_blocks_of_a_real_model_share_a_graph():
     from diffusers import WanTransformer3DModel
 
     sizes = {"attention_head_dim": 12, "text_dim": 8, "freq_dim": 8, "ffn_dim": 8, "rope_max_seq_len": 8}
-    model = WanTransformer3DModel(num_attention_heads=2, in_channels=2, num_layers=3, **sizes).eval()
+    model = WanTransformer3DModel(num_attention_heads=2, in_channels=2, num_layers=4, **sizes).eval()
     inputs = torch.randn(1, 2, 1, 2, 10), torch.tensor([3]), torch.randn(1, 3, 8)
     expected = main_tensor(model(*inputs)).detach()
     graphs = compile_modules(apply_passes(model, ["ulysses"], strict=True).blocks, "eager", fullgraph=True)
     with torch.no_grad():
         assert_same(main_tensor(model(*inputs)), expected)
-    assert graphs.frame_count < len(model.blocks)
+    assert graphs.frame_count <= 2  # the first block gets other strides
+
+
+def test_blocks_that_share_a_graph_keep_their_own_weights():
+    model = nn.Sequential(nn.Conv3d(4, 4, 1), *(Net(lambda x, inner: inner(x), Residual()) for _ in range(3)))
+    reference = copy.deepcopy(model)
+    graphs = compile_modules(apply_passes(model, ["patch_conv3d"])[1:], "eager", fullgraph=True)
+    compare(model, reference, example_input("patch_conv3d"), backward=True)
+    assert_same_gradients(model, reference)
+    assert graphs.frame_count == 1
 
 
 @pytest.mark.parametrize("name", ["vae_fast", "vae_tile", "data_parallel", "cfg_parallel", *SPLIT_WEIGHTS])

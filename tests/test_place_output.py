@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from helpers import Net, assert_same, counted, rank
+from helpers import Net, assert_same, counted, inferred, rank
 from torch import nn
 from vaes import build, build_tiled
 
@@ -46,10 +46,10 @@ def test_each_placement(passes, world_size):
     model, latent, _ = build("sd")
     model.tile_latent_min_size, model.tile_sample_min_size, model.use_tiling = 4, 8, True
     for x in latent[..., :4], latent:  # one tile, then several
-        expected = counted(model.decode, x)[0]
+        expected = inferred(model.decode, x)
         for on, host in ("first", False), ("sharded", False), ("all", True):
             surgery.apply_passes(model, [*passes, ("place_output", {"on": on, "host": host})], strict=True)
-            assert_placed(counted(model.decode, x)[0], expected, on, world_size)
+            assert_placed(inferred(model.decode, x), expected, on, world_size)
             surgery.undo(model)
 
 
@@ -62,17 +62,17 @@ def test_the_other_ranks_never_receive_the_video(name):
     model.forward = lambda z: torch.cat([model.decoder(tile) for tile in z.split(width, -1)], -1)
     surgery.apply_passes(model, [(name, options), "place_output"], strict=True)
     with receiving() as sizes:
-        video = counted(model, torch.randn(1, 2, 30, 90))[0]
+        video = inferred(model, torch.randn(1, 2, 30, 90))
     assert sum(sizes) < 0.02 * video.nbytes if rank() else sum(sizes) > 0.6 * video.nbytes
 
 
 @pytest.mark.ranks(2)
 def test_only_outside_calls_of_that_method_are_placed():
     model, _, pixels = build("sd")
-    expected = [counted(method, pixels)[0] for method in (model, model.encode)]
+    expected = [inferred(method, pixels) for method in (model, model.encode)]
     surgery.apply_passes(model, ["patch_conv3d", "place_output"])
     for method, wanted in zip((model, model.encode), expected):
-        assert_same(counted(method, pixels)[0], wanted)
+        assert_same(inferred(method, pixels), wanted)
 
 
 class KeepsItsVideo(nn.Module):
@@ -135,6 +135,6 @@ class Tiled(nn.Module):
 @pytest.mark.parametrize("method", ["decode", "forward"])
 def test_a_method_around_the_tiled_one(method, world_size):
     model, z = Tiled(), torch.randn(1, 2, 4, 8)
-    expected = counted(model, z)[0]
+    expected = inferred(model, z)
     surgery.apply_passes(model, ["vae_tile", ("place_output", {"on": "sharded", "method": method})])
-    assert_placed(counted(model, z)[0], expected, "sharded" if method == "forward" else "all", world_size)
+    assert_placed(inferred(model, z), expected, "sharded" if method == "forward" else "all", world_size)

@@ -116,8 +116,10 @@ def test_opening_a_pool_closes_the_one_before_but_not_one_in_a_block(pool):
 
 
 SCRIPT = """
-import os, subprocess, time
+import os, signal, subprocess, time
 import surgery
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 
 def wait():
     print(os.getpid(), subprocess.Popen(["sleep", "100"]).pid, flush=True)

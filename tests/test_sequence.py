@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from helpers import assert_same, check_passes, counted, device_type, rank
+from helpers import assert_same, check_passes, counted, device_type, inferred, rank
 from programs import seeds
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -361,8 +361,8 @@ def test_a_registered_operator_needs_no_change_to_the_model():
     torch.library.custom_op("tests::attend", attend, mutates_args=())
     register_attention(torch.ops.tests.attend, sequence_dim=2, heads_dim=1)
     model, x = Attention(kernel=torch.ops.tests.attend), torch.randn(2, 11, 8)
-    expected = counted(model, x)[0]
-    assert_same(counted(apply_passes(model, ["ulysses"], strict=True), x)[0], expected)
+    expected = inferred(model, x)
+    assert_same(inferred(apply_passes(model, ["ulysses"], strict=True), x), expected)
 
 
 @pytest.mark.ranks(2)

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import transformers
-from helpers import assert_same, counted
+from helpers import assert_same, counted, inferred
 from stacks import Stack, assert_same_gradients, check_training, held_share
 from torch import nn
 
@@ -63,7 +63,7 @@ def test_a_rank_holds_its_share_also_after_copying_and_casting(name):
     twin = copy.deepcopy(model)
     assert held_share(twin.blocks) < 0.28
     twin.double().load_state_dict(reference.state_dict())
-    assert_same(counted(twin, x.double())[0], counted(reference, x.double())[0], 1e-10)
+    assert_same(inferred(twin, x.double()), inferred(reference, x.double()), 1e-10)
     assert all(type(p) is nn.Parameter for p in undo(twin).parameters())
     assert held_share(model.blocks) < 0.28
 

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import Net, assert_same, check_passes, counted, device_type, rank
+from helpers import Net, assert_same, check_passes, counted, device_type, inferred, rank
 from programs import Comparison, random_layout, seeds, view_step, write_step
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -156,7 +156,7 @@ def test_uneven_pieces_fold_too(world_size):
     model = Net(lambda x, conv: conv(F.interpolate(x, scale_factor=(1, 1, 2.0))), nn.Conv3d(4, 64, (1, 1, 3)))
     x = torch.randn(1, 4, 2, 30, 61)
     _, before = counted(surgery.apply_passes(copy.deepcopy(model), ["patch_conv3d"]), x)
-    expected = counted(model, x)[0]
+    expected = inferred(model, x)
     actual, after = counted(surgery.apply_passes(model, ["patch_conv3d", "fold_upsample"]), x)
     assert_same(actual, expected)
     assert after < 0.85 * before
@@ -240,7 +240,7 @@ def test_vaes_on_one_device(name):
 def test_vae_fast(name):
     model, latent, _ = build(name)
     reference = check_passes(model, ["vae_fast"], latent[:, :, :1, :2], method="decode")
-    assert_same(counted(model.decode, latent)[0], counted(reference.decode, latent)[0])
+    assert_same(inferred(model.decode, latent), inferred(reference.decode, latent))
 
 
 @pytest.mark.ranks(2)
@@ -259,12 +259,12 @@ def test_tiles_are_folded(passes):
 def test_half_precision_is_as_accurate_as_before(name, mode):
     model, latent, _ = build(name)
     latent = latent[:, :, :2, :2, :3]
-    exact = counted(model.decode, latent)[0]
+    exact = inferred(model.decode, latent)
     if mode == "bfloat16":
         model, latent = model.bfloat16(), latent.bfloat16()
     with torch.autocast(device_type(), enabled=mode == "autocast"):
-        expected = counted(model.decode, latent)[0]
-        actual = counted(surgery.apply_passes(model, ONE_DEVICE).decode, latent)[0]
+        expected = inferred(model.decode, latent)
+        actual = inferred(surgery.apply_passes(model, ONE_DEVICE).decode, latent)
     assert actual.dtype == expected.dtype
     assert (actual - exact).norm() <= 1.5 * (expected - exact).norm()
 
@@ -326,7 +326,7 @@ class Streaming(Net):
 
 def test_the_input_keeps_its_aliases():
     model, x = Streaming(None), torch.randn(1, 4, 2, 3, 4)
-    expected = counted(model, twin := x.clone(), twin[..., -1:])[0]
+    expected = inferred(model, twin := x.clone(), twin[..., -1:])
     with torch.no_grad():
         actual, window = surgery.apply_passes(model, ["chunk"])(x, x[..., -1:])
     assert_same(actual, expected)

@@ -5,7 +5,7 @@ from itertools import cycle
 
 import pytest
 import torch
-from helpers import assert_same, check_passes, counted, device_type, main_tensor, rank
+from helpers import assert_same, check_passes, counted, device_type, inferred, main_tensor, rank
 from vaes import MODELS, build, build_tiled
 
 import surgery
@@ -163,7 +163,7 @@ def test_tiling_is_switched_on_and_later_settings_count():
     for size in 48, 32:
         for module in model, reference:
             module.enable_tiling(size, size, size - 8, size - 8)
-        assert_same(counted(model.decode, latent)[0], counted(reference.decode, latent)[0], 0)
+        assert_same(inferred(model.decode, latent), inferred(reference.decode, latent), 0)
     assert not surgery.undo(model).use_tiling
 
 
@@ -217,4 +217,4 @@ def test_tiles_beside_hooks_that_move_weights(hooks):
     actual, mine = counted(surgery.apply_passes(model, ["vae_tile"], strict=True).decode, latent)
     assert_same(actual, expected)
     assert mine < 0.75 * everything
-    assert_same(counted(surgery.undo(model).decode, latent)[0], expected)
+    assert_same(inferred(surgery.undo(model).decode, latent), expected)

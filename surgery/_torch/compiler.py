@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from itertools import islice
 from typing import Any, NoReturn, TypeVar
 
@@ -104,6 +104,7 @@ def compiling_the_method(traced: Callable[..., Any]) -> Callable[[F], F]:
             if (compiler := set_eval_frame(None)) is None:
                 return wrapper(self, method, *args, **kwargs)
             try:
+                _guard_stand_ins_by_type()
                 return wrapper(self, partial(_under, compiler, method), *args, **kwargs)
             finally:
                 set_eval_frame(compiler)
@@ -125,6 +126,31 @@ def _under(compiler: Any, function: Callable[..., Any], /, *args: Any, **kwargs:
         return function(*args, **kwargs)
     finally:
         set_eval_frame(outer)
+
+
+class StandIn:
+    """The base of an object that takes the place of one module's method."""
+
+
+@cache
+def _guard_stand_ins_by_type() -> None:
+    """The compiler ties a graph to the very object that replaces a ``forward``, so blocks would share none.
+
+    A stand-in is traced like any other object, which guards all that is read from it.
+    """
+    from torch._dynamo.guards import GuardBuilder, install_guard
+    from torch._dynamo.source import AttrSource
+    from torch._dynamo.variables import nn_module
+
+    by_identity = nn_module.guard_to_detect_forward_monkeypatching
+
+    def guard(source: Any, mod: torch.nn.Module) -> None:
+        if source and isinstance(vars(mod).get("forward"), StandIn):
+            install_guard(AttrSource(source, "forward").make_guard(GuardBuilder.TYPE_MATCH))
+        else:
+            by_identity(source, mod)
+
+    nn_module.guard_to_detect_forward_monkeypatching = guard
 
 
 def mark_static(tensor: Tensor) -> None:

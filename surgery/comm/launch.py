@@ -29,7 +29,15 @@ T = TypeVar("T")
 INHERITED: list[Callable[[], Callable[[], None]]] = []
 
 # A fork hangs once OpenMP or CUDA has started, and multiprocessing's spawn runs the user's script again.
-_BOOTSTRAP = "import sys; sys.path[:] = sys.argv[3:]; from surgery.comm.worker import serve; serve()"
+_BOOTSTRAP = """
+import gc, sys
+sys.path[:] = sys.argv[3:]
+gc.disable()  # a quarter of the time to import torch goes on collections that find nothing
+from surgery.comm.worker import serve
+gc.freeze()
+gc.enable()
+serve()
+"""
 # The first failure to arrive is not always the cause, so the other ranks get this long to fail too.
 _GRACE_SECONDS = 1
 # Of processes or of threads, on one machine.

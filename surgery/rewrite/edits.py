@@ -10,7 +10,7 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from surgery._snapshot import Snapshot, set_contents
 from surgery._torch import HOOK_ATTRIBUTES, children
-from surgery._torch.compiler import inlined_or_eager, only_inlined
+from surgery._torch.compiler import StandIn, inlined_or_eager, only_inlined
 from surgery._tree import contents
 
 T = TypeVar("T")
@@ -103,7 +103,7 @@ class Retype:
         self.module.__class__ = wanted
 
 
-class Wrap:
+class Wrap(StandIn):
     """Route one object's method through a wrapper. While applied, this edit stands in for the method.
 
     A wrapper goes around the earlier ones, except those with a higher ``wrap_priority`` than its own.
