@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from helpers import Net, assert_same, check_passes, main_tensor
 from stacks import assert_same_gradients
+from test_rules import FrameByFrame
 from torch import nn
 from torch._dynamo import graph_break
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -136,6 +137,16 @@ def test_a_checkpoint_around_a_compiled_block(name):
     model.blocks[1] = block
     assert_same_gradients(model, reference)
     assert graphs.frame_count == 1
+
+
+@pytest.mark.parametrize("path", ["", "conv"])
+def test_a_model_that_fills_a_buffer(path):
+    model, x = FrameByFrame(), torch.randn(1, 2, 2, 3, 7)
+    model.conv = nn.Sequential(model.conv, nn.SiLU())
+    reference = copy.deepcopy(model)
+    graphs = compile_modules([apply_passes(model, ["patch_conv3d"]).get_submodule(path)])
+    compare(model, reference, x)
+    assert graphs.frame_count
 
 
 def resized(x):

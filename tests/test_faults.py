@@ -215,7 +215,9 @@ def held():
 def test_200_calls_with_changing_shapes_leak_nothing(passes):
     name = passes[-1]
     model = apply_passes(example(name)[0], passes)
+    gc.unfreeze()  # a pool's ranks hide what they imported from the collector
     caches = [x for x in gc.get_objects() if type(x) is _lru_cache_wrapper and "surgery" in x.__module__]
+    assert caches
 
     def after(sizes):
         for size in sizes:

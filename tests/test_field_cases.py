@@ -25,7 +25,7 @@ from itertools import permutations, product
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same, check_passes, device_type, rank
+from helpers import assert_same, check_passes, rank
 from test_patch_conv3d import UNet
 from test_plan_on_ranks import Measurement
 from test_sequence import Attention, Block
@@ -124,7 +124,7 @@ def test_idle_ranks_do_not_hang():
         model.decode(x)
     compare(model, reference, x)
     if rank() == 0:
-        surgery.init(device=device_type(), timeout=0.5)
+        surgery.init(timeout=0.5)
         with pytest.raises(RuntimeError, match="rank 0 called decode, but not all"):
             model.decode(x)
 

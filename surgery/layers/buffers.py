@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from surgery._meta import infer
-from surgery._torch.compiler import uncompiled
+from surgery._torch.compiler import compiling_the_method, without_compiler
 from surgery._tree import operands
 from surgery.comm.group import Group
 from surgery.layers.conv import AXIS, Sharding
@@ -51,7 +51,7 @@ class ShardBuffers:
     """A wrapper for a method of ``owner``, which cuts the blank tensors that it creates.
 
     A plain one could only take a sharded result by gathering it. Those are cut that have the device and
-    the number of dims of the method's first tensor argument.
+    the number of dims of the method's first tensor argument. In a compiled method they stay plain.
     """
 
     wrap_priority: ClassVar[int] = -1  # inside the wrappers that choose the ranks, such as that of the tiles
@@ -59,8 +59,13 @@ class ShardBuffers:
     owner: nn.Module
     sharding: Sharding
 
-    @uncompiled
+    def _traced(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    @compiling_the_method(_traced)
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if without_compiler(method) is not method:
+            return method(*args, **kwargs)
         x, group = next(operands(args, kwargs), None), active_group(AXIS)
         if group is None or group.size == 1 or x is None or x.ndim < 4 or isinstance(x, Proxy):
             return method(*args, **kwargs)
