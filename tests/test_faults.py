@@ -213,11 +213,13 @@ def held():
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("passes", [["vae_fast", "vae_tile"], ["ulysses"]], ids="+".join)
 def test_200_calls_with_changing_shapes_leak_nothing(passes):
-    name = passes[-1]
-    model = apply_passes(example(name)[0], passes)
     gc.unfreeze()  # a pool's ranks hide what they imported from the collector
     caches = [x for x in gc.get_objects() if type(x) is _lru_cache_wrapper and "surgery" in x.__module__]
     assert caches
+    gc.collect()
+    gc.freeze()  # what earlier tests left behind is not counted
+    name = passes[-1]
+    model = apply_passes(example(name)[0], passes)
 
     def after(sizes):
         for size in sizes:
@@ -233,7 +235,7 @@ def test_200_calls_with_changing_shapes_leak_nothing(passes):
         return held() | {"cache entries": unbounded}, len(gc.get_objects())
 
     (early, objects), (late, more_objects) = after(range(2, 42)), after(range(42, 202))
-    assert late == early
+    assert late == early, (early, late)
     assert more_objects - objects < 160  # less than one for each call
 
 

@@ -35,7 +35,10 @@ def test_patch_conv3d_is_exact_without_a_gather(name, method, world_size):
 @pytest.mark.parametrize(("name", "width"), [*zip([n for n in MODELS if n != "svd"], cycle([3, 1]))])
 def test_latents_narrower_than_the_world(name, width):
     model, latent, _ = build(name)
-    check_passes(model, ["patch_conv3d"], latent[:, :, :2][..., :width], method="decode")
+    latent, tolerance = latent[:, :, :2][..., :width], 1e-4
+    if name == "mochi":  # its norms see two values each, which magnifies float32's rounding of zero gradients
+        model, latent, tolerance = model.double(), latent.double(), 1e-9
+    check_passes(model, ["patch_conv3d"], latent, method="decode", tolerance=tolerance)
 
 
 @pytest.mark.ranks(1, 2, 4)
