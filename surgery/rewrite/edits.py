@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from inspect import getattr_static
+from types import FunctionType
 from typing import Any, Protocol, TypeVar
 
+import torch
 from torch import nn
 from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizations
 
@@ -120,6 +123,10 @@ class Wrap(StandIn):
         """The method underneath. ``inspect.signature`` follows it."""
         if self._shadowed is not None:
             return self._shadowed
+        if torch.compiler.is_dynamo_compiling():  # torch 2.11 traces neither getattr_static nor __get__
+            found = [cls.__dict__ for cls in type(self.owner).__mro__ if self.__name__ in cls.__dict__]
+            if isinstance(function := found[0][self.__name__], FunctionType):
+                return partial(function, self.owner)
         return getattr_static(type(self.owner), self.__name__).__get__(self.owner, type(self.owner))
 
     @only_inlined
