@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-unit lint accelerator-check
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m surgery demo
@@ -11,10 +11,17 @@ demo: $(VENV)/.demo
 test: $(VENV)/.dev
 	$(BIN)/python -m pytest
 
+test-unit: $(VENV)/.dev
+	$(BIN)/python -m pytest tests/unit
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# It installs nothing, and uses the torch that $(PYTHON) has.
+accelerator-check:
+	@PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/check_accelerator.py $(ARGS)
 
 # Installs the project with the extra that the stamp file is named after.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: setup.cfg

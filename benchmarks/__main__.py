@@ -4,6 +4,7 @@ import argparse
 
 import attention
 import decode
+import host
 import overheads
 import torch
 from harness import Options
@@ -14,6 +15,7 @@ BENCHMARKS = {
     "memory": decode.memory,
     "tiles": decode.tiles,
     "attention": attention.speed,
+    "host": host.overhead,
     "one-rank": overheads.one_rank,
     "dispatch": overheads.dispatch,
     "scaling": overheads.scaling,

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 
 import surgery
+from surgery._device import peak_memory, reset_peak_memory, synchronize, use_full_precision
 from surgery.comm.collectives import all_gather, broadcast
-from surgery.comm.device import peak_memory, reset_peak_memory, synchronize, use_full_precision
 from surgery.comm.group import Group
-from surgery.comm.launch import RankPool
+from surgery.launch.pool import RankPool
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ def race(
             synchronize(device)
             seconds = largest(time.perf_counter() - start)
             expected = _from_first_rank(out, model) if expected is None else expected
-            error = largest(0 if out is None or rival.control else _distance(out, expected))
+            error = largest(0 if out is None or rival.control else distance(out, expected))
             if error > max(1e-4, 8 * torch.finfo(expected.dtype).eps):
                 raise AssertionError(f"{rival.name} gives a wrong result: its relative error is {error:.1e}")
             times[rival.name].append(seconds)
@@ -160,5 +160,5 @@ def _from_first_rank(out: Tensor | None, model: nn.Module) -> Tensor:
     return broadcast(blank if out is None else out, 0, Group.world())
 
 
-def _distance(actual: Tensor, expected: Tensor) -> float:
+def distance(actual: Tensor, expected: Tensor) -> float:
     return ((actual - expected).float().norm() / expected.float().norm()).nan_to_num(float("inf")).item()

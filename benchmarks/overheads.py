@@ -23,11 +23,11 @@ from harness import (
 )
 from torch import Tensor, nn
 
-from surgery.comm.device import synchronize
+from surgery._device import synchronize
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
-from surgery.sharding.tensor import shard
+from surgery.sharding.tensor import distribute
 
 SHAPES = {
     "base": (1, 16, 2, 8, 16),
@@ -78,7 +78,7 @@ def dispatch(options: Options) -> None:
 
 def _time_operations(options: Options) -> dict[str, list[float]]:
     x, weight = placed(torch.randn(1, 4, 2, 4, 4), options), placed(torch.randn(4, 4, 3, 3, 3), options)
-    tensors = x, shard(x, Layout.even(Group.alone(), 0, 1), Context(defers=True))
+    tensors = x, distribute(x, Layout.even(Group.alone(), 0, 1), Context(defers=True))
     operations = {
         "x.shape": lambda x: x.shape,
         "x + x": lambda x: x + x,

@@ -108,7 +108,7 @@ class _Attention:
                 if _writes(node) or getattr(child, "inplace", False):
                     raise TraceError("a tensor is modified in place in the middle of its attention")
                 if self.dropout_p and (isinstance(child, nn.Dropout) or "drop" in (operation(node) or "")):
-                    raise TraceError("other noise is drawn in the middle of its attention")
+                    raise TraceError("another dropout uses the RNG in the middle of its attention")
 
     def replace(self) -> None:
         first, last, graph = self.chain[0], self.chain[-1], self.chain[0].graph

@@ -1,10 +1,10 @@
-"""What ``data_parallel`` and ``cfg_parallel`` have in common: where the batch is cut, and on which ranks."""
+"""What ``data_parallel`` and ``cfg_parallel`` share: where the batch is sharded, and on which ranks."""
 
 from dataclasses import dataclass
 
 from torch import nn
 
-from surgery.comm.group import Group, Level
+from surgery.comm.group import Group, Role
 from surgery.layers.batch import AXIS, Batch, ShardBatch
 from surgery.layers.guidance import TakeTurns
 from surgery.layers.sequence import parameter_names
@@ -19,7 +19,7 @@ from surgery.sharding.region import Boundary
 
 @dataclass(frozen=True)
 class BatchPass(Pass):
-    """Shards the batch on entering the model. The second such pass takes over with both axes.
+    """Shards the batch on entering the model. If both passes are applied, the later one uses both axes.
 
     Args:
         dim: The batch dim of the inputs. Default: 0, or 1 for a model that takes the sequence first.
@@ -38,7 +38,7 @@ class BatchPass(Pass):
         if len(set(axes)) < len(axes):
             raise ValueError(f"{plan.report.name} conflicts with itself: it is already applied")
         dim = next((other.dim for other in passes if other.dim is not None), None)
-        group = plan.mesh.group(*sorted(axes)).at_level(Level.BATCH)
+        group = plan.mesh.group(*sorted(axes)).with_role(Role.BATCH)
         context = Context(plan.model, plan.report.gathers, plan.strict)
 
         modules = outermost_callable(plan)
@@ -46,15 +46,15 @@ class BatchPass(Pass):
             owner, name = resolve_method(plan.model, path)
             batch = batch_of(owner, name, dim)
             wrapper = ShardBatch(batch, context, Boundary(AXIS, group, path, owner, context))
-            plan.wrap(path, wrapper, f"cuts the batch along dim {batch.dim}")
+            plan.wrap(path, wrapper, f"shards the batch along dim {batch.dim}")
             if "cfg" in axes:
-                data = (plan.mesh.group("data") if "data" in axes else Group.alone()).at_level(Level.BATCH)
+                data = (plan.mesh.group("data") if "data" in axes else Group.alone()).with_role(Role.BATCH)
                 within = Boundary(AXIS, data, path, owner, context)
-                turns = TakeTurns(owner, batch, plan.mesh.group("cfg"), within, plan.report)
+                turns = TakeTurns(owner, batch, plan.mesh.group("cfg"), within, group, plan.report)
                 plan.wrap(path, turns, "spreads consecutive calls on the same latents")
         if modules:
             add_boundaries(plan, AXIS, group, set(modules.values()), (), self.exclude, context)
-            plan.note(f"the batch is cut into {group.size}")
+            plan.note(f"the batch is sharded {group.size}-way")
 
 
 def check_batch_dim(dim: int | None) -> None:

@@ -1,4 +1,4 @@
-"""What ``ulysses`` and ``ring`` have in common: where the sequence is cut, and on which ranks."""
+"""What ``ulysses`` and ``ring`` have in common: where the sequence is sharded, and on which ranks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,9 +7,9 @@ from typing import ClassVar, Literal
 from torch import nn
 
 from surgery.comm.group import Group
-from surgery.comm.mesh import Mesh
-from surgery.comm.shares import shorter_side
 from surgery.layers.sequence import AXIS, ShardSequence, parameter_names, without_nesting
+from surgery.mesh.automatic import shorter_side
+from surgery.mesh.mesh import Mesh
 from surgery.passes._boundaries import add_boundaries, has_method
 from surgery.passes._transformers import attention_modules, blocks, sequence_dim
 from surgery.registry import Pass
@@ -27,7 +27,7 @@ class SequencePass(Pass):
     The second such pass on a model wraps the first one's wrappers, and takes over with both axes.
 
     Args:
-        entry: Dotted paths of the modules or methods whose input is cut, in place of those found.
+        entry: Dotted paths of the modules or methods whose input is sharded, in place of those found.
         dim: The sequence dim of that input.
         adjacent: In a hybrid, the axis that gets neighbouring ranks. A ``DeviceMesh`` is used as it is.
     """
@@ -56,7 +56,7 @@ class SequencePass(Pass):
         else:
             entries = [entry] if isinstance(entry, str) else list(entry)
         if not entries:
-            plan.note("it found no attention; name the module whose input should be cut with entry=")
+            plan.note("it found no attention; name the module whose input should be sharded with entry=")
             return
 
         grid = _grid(plan.mesh, {other.axes[0] for other in passes}, adjacent or "ulysses")
@@ -65,18 +65,17 @@ class SequencePass(Pass):
         for path in entries:
             owner, name = resolve_method(plan.model, path)
             owners.add(owner)
-            cut_dim = dim if dim is not None else sequence_dim(owner) if isinstance(owner, nn.Module) else -2
+            along = dim if dim is not None else sequence_dim(owner) if isinstance(owner, nn.Module) else -2
             boundary = Boundary(AXIS, grid.group, path, owner, context)
-            wrapper = ShardSequence(cut_dim, context, boundary, parameter_names(getattr(owner, name)))
-            plan.wrap(path, wrapper, f"cuts the sequence along dim {cut_dim}")
+            wrapper = ShardSequence(along, context, boundary, parameter_names(getattr(owner, name)))
+            plan.wrap(path, wrapper, f"shards the sequence along dim {along}")
             if isinstance(owner, nn.TransformerEncoderLayer):
                 plan.wrap(path, without_nesting, "pads nested tensors")
         for path in attention:
             plan.label(path, self.label)
         add_boundaries(plan, AXIS, grid.group, owners, (), self.exclude, context)
-        plan.note(
-            f"the sequence is cut into {grid.group.size}: ring={len(grid.rows)} x ulysses={len(grid.rows[0])}"
-        )
+        sides = f"ring={len(grid.rows)} x ulysses={len(grid.rows[0])}"
+        plan.note(f"the sequence is sharded {grid.group.size}-way: {sides}")
 
 
 def _grid(mesh: Mesh, axes: set[str], adjacent: str) -> AttentionGrid:

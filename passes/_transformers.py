@@ -12,7 +12,7 @@ _PRODUCTS = {"matmul", "bmm", "baddbmm", "einsum", "transpose", "mT"}
 def attention_modules(model: nn.Module) -> set[nn.Module]:
     """The innermost modules that attend, going by their code and their members.
 
-    A miss costs no exactness: the rules see every attention that a sharded tensor reaches.
+    Missing one changes no result: the rules see every attention that a sharded tensor reaches.
     """
     return _innermost({module for module in model.modules() if _attends(module)})
 

@@ -10,7 +10,7 @@ from surgery.rewrite.paths import join
 from surgery.rewrite.plan import Plan
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
-from surgery.sharding.tensor import cuts_of
+from surgery.sharding.subclass import layouts_of
 from surgery.sharding.weights import Split
 
 
@@ -32,8 +32,8 @@ def _is_offloaded(module: nn.Module, weight: Tensor) -> bool:
 
 
 def clash(weight: Tensor, group: Group) -> str | None:
-    """Why ``group`` can't cut a weight that other passes may have cut, if there is a reason."""
-    others = (cut.group for cut in cuts_of(weight))
+    """Why ``group`` can't shard a weight that other passes may have sharded, if there is a reason."""
+    others = (layout.group for layout in layouts_of(weight))
     if all(group.encloses(other) or other.encloses(group) for other in others):
         return None
     return "its weight is already split over some of these ranks"

@@ -9,6 +9,6 @@ from surgery.registry import register_pass
 @register_pass("data_parallel")
 @dataclass(frozen=True)
 class DataParallelPass(BatchPass):
-    """Each rank computes some of the samples. Statistics, noise and gradients are the whole batch's."""
+    """Each rank computes some of the samples. Statistics, RNG and gradients are the whole batch's."""
 
     axes = ("data",)

@@ -60,4 +60,4 @@ class PatchConv3dPass(Pass):
                     join(path, name), ShardBuffers(module, sharding), "shards the tensors that it fills"
                 )
         add_boundaries(plan, AXIS, group, patched, self.methods, self.exclude, sharding.context)
-        plan.note(f"activations are cut into {group.size} along dim {self.dim!r}")
+        plan.note(f"activations are sharded {group.size}-way along dim {self.dim!r}")

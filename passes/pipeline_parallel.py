@@ -6,14 +6,14 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from surgery.comm.group import Group, Level
+from surgery.comm.group import Group, Role
 from surgery.passes._batch import batch_of, check_batch_dim
 from surgery.passes._boundaries import entry_points, has_method
 from surgery.passes._transformers import attention_modules
 from surgery.passes._weights import clash, split, users_of
 from surgery.pipeline.call import Stages
+from surgery.pipeline.microbatch import StagedBlock
 from surgery.pipeline.placement import Method, Stage, place
-from surgery.pipeline.run import Block
 from surgery.pipeline.runner import Runner
 from surgery.registry import Pass, register_pass
 from surgery.rewrite.matching import select
@@ -33,13 +33,13 @@ _MINOR = 1 / 8
 @register_pass("pipeline_parallel")
 @dataclass(frozen=True)
 class PipelineParallelPass(Pass):
-    """Gives each stage consecutive blocks, and only their weights. What is outside them stays everywhere.
+    """Gives each stage consecutive blocks, and only their weights. The rest of the model is replicated.
 
     Args:
         placement: ``"bytes"`` evens out the parameter bytes, ``"count"`` the number of blocks, and
             ``"balanced"`` both as far as it can. Or a list with each block's stage.
         lighten_last: With ``"count"``, give the last stage, which runs the head, up to two blocks fewer.
-        microbatches: Cut the batch into at most this many parts, so that the stages work at the same time.
+        microbatches: Split the batch into at most this many parts, so that the stages work at once.
         dim: The batch dim of the inputs.
         methods: Dotted paths of methods that call blocks, beside ``forward``, ``encode`` and ``decode``.
     """
@@ -65,14 +65,14 @@ class PipelineParallelPass(Pass):
         if not (blocks := plan.find(lambda _, module: module in stack)):
             plan.note("it looks for an nn.ModuleList or nn.Sequential of modules with parameters")
             return
-        parts, group = plan.mesh.partition(AXIS), plan.mesh.group(AXIS).at_level(Level.STAGE)
+        parts, group = plan.mesh.partition(AXIS), plan.mesh.group(AXIS).with_role(Role.STAGE)
         context = Context(plan.model, plan.report.gathers, plan.strict)
         sizes = [_bytes(block) for block in blocks.values()]
         numbers = dict(zip(blocks.values(), place(sizes, group.size, self.placement, self.lighten_last)))
         for path, block in blocks.items():
             stage = Stage(numbers[block], tuple(sorted(sorted(part)[numbers[block]] for part in parts)))
             text = f"stage {stage.number}, on ranks {list(stage.ranks)}"
-            plan.wrap(path, Block(block, path, stage, group.size), text)
+            plan.wrap(path, StagedBlock(block, path, stage, group.size), text)
         _place_weights(plan, blocks, numbers, group, context)
 
         back = Group.from_partition(parts, channel=1)
@@ -129,7 +129,11 @@ def _blocks(model: nn.Module) -> set[nn.Module]:
 
 
 def _stacks(module: nn.Module) -> Iterator[list[nn.Module]]:
-    """The outermost lists of modules. One that mostly is a single member with a stack in it is opened."""
+    """The outermost lists of modules.
+
+    If most of a list's bytes are in a stack inside one member, which is unlike the others, the lists inside
+    it are given instead.
+    """
     if isinstance(module, (nn.ModuleList, nn.Sequential)) and (members := _members(module)):
         heaviest = max(members, key=_bytes)
         is_odd = sum(type(member) is type(heaviest) for member in members) == 1 < len(members)

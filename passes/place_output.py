@@ -15,7 +15,7 @@ from surgery.tiling.placement import Placement
 from surgery.tiling.runner import TileRunner
 from surgery.tiling.schedule import AXIS as TILE
 
-_DESCRIPTIONS = {"all": "on every rank", "first": "on the first rank only", "sharded": "in one piece a rank"}
+_DESCRIPTIONS = {"all": "on every rank", "first": "on the first rank only", "sharded": "in one shard a rank"}
 
 
 @register_pass("place_output")
@@ -25,9 +25,9 @@ class PlaceOutputPass(Pass):
 
     Args:
         on: ``"first"`` leaves them on the first rank, and gives the others meta tensors of the same shape.
-            ``"sharded"`` gives each rank an even piece along ``dim``. ``"all"`` gives every rank the whole.
+            ``"sharded"`` gives each rank an even shard along ``dim``. ``"all"`` replicates them.
         host: Leave them in host memory.
-        dim: The dim that ``"sharded"`` cuts.
+        dim: The dim that ``"sharded"`` splits.
         method: Its dotted path. Default: ``decode`` if the model has one, else ``forward``.
     """
 
@@ -47,7 +47,7 @@ class PlaceOutputPass(Pass):
         if not plan.find(lambda path, _: not path):
             return
         if self.on == "sharded" and plan.mesh.apart:
-            raise ValueError("place_output can't leave a result in pieces on ranks that are set apart")
+            raise ValueError("place_output can't leave a result sharded on ranks that are set apart")
         axes = [axis for axis in (TILE, WIDTH) if any(axis in other.axes for other in plan.earlier)]
         if WIDTH not in axes and any(isinstance(module, PatchConv) for module in plan.model.modules()):
             raise ValueError("apply place_output to the module that patch_conv3d was applied to")

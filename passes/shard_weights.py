@@ -1,29 +1,29 @@
-"""``shard_weights``: pool the ranks' memory for weights."""
+"""``shard_weights``: fully shard the weights, as FSDP and ZeRO-3 do."""
 
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from surgery.comm.group import Level
+from surgery.comm.group import Role
 from surgery.passes._boundaries import add_boundaries, entry_points
 from surgery.passes._weights import clash, split
 from surgery.registry import Pass, register_pass
 from surgery.rewrite.plan import Plan
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
-from surgery.sharding.tensor import cuts_of
+from surgery.sharding.subclass import layouts_of
 from surgery.sharding.weights import obstacle
 
 _REGION = "weights"
-_TEXT = "keeps a part of each weight, and gathers it for each use"
+_TEXT = "keeps a shard of each weight, and all-gathers it for each use"
 
 
 @register_pass("shard_weights")
 @dataclass(frozen=True)
 class ShardWeightsPass(Pass):
-    """Each rank stores a part of every parameter with two dims or more, and of its gradient.
+    """Each rank stores a shard of every parameter with two dims or more, and of its gradient.
 
-    It takes no ranks of its own: it pools those that hold the same weights and make the same calls.
+    It takes no ranks of its own: it shards over those that hold the same weights and make the same calls.
     """
 
     axes = ("data", "ring", "ulysses", "width")
@@ -31,7 +31,7 @@ class ShardWeightsPass(Pass):
     after = ("tensor_parallel",)
 
     def plan(self, plan: Plan) -> None:
-        group = plan.mesh.group(*self.axes).at_level(Level.POOL)
+        group = plan.mesh.group(*self.axes).with_role(Role.WEIGHTS)
         context = Context(plan.model, plan.report.gathers, plan.strict)
         owners: dict[str, nn.Module] = {}
         seen: set[int] = set()
@@ -47,7 +47,7 @@ class ShardWeightsPass(Pass):
                     split(plan, path, name, Layout.even(group, dim, weight.size(dim)), context, _TEXT)
         if owners:
             add_boundaries(plan, _REGION, group, set(owners.values()), entry_points(owners), None, context)
-            plan.note(f"weights are pooled over {group.size} rank{'s' * (group.size > 1)}")
+            plan.note(f"weights are fully sharded over {group.size} rank{'s' * (group.size > 1)}")
 
 
 def _matrices(module: nn.Module) -> dict[str, nn.Parameter]:
@@ -58,5 +58,5 @@ def _matrices(module: nn.Module) -> dict[str, nn.Parameter]:
 def _reason(module: nn.Module, weight: Tensor) -> str | None:
     if getattr(module, "max_norm", None) is not None:
         return "with max_norm, it writes to its weight"
-    is_split = any(cut.group.level is Level.FEATURES for cut in cuts_of(weight))
+    is_split = any(layout.group.role is Role.FEATURES for layout in layouts_of(weight))
     return "tensor_parallel has split it" if is_split else None

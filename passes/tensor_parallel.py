@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
-from surgery.comm.group import Group, Level
+from surgery.comm.group import Group, Role
 from surgery.layers.linear import AXIS, COLUMNS, SplitLinear
 from surgery.passes._boundaries import add_boundaries
 from surgery.passes._transformers import attention_modules, blocks
@@ -32,7 +32,7 @@ class TensorParallelPass(Pass):
     conflicts = ("vae_tile", "place_output", "tensor_parallel")
 
     def plan(self, plan: Plan) -> None:
-        group = plan.mesh.group(AXIS).at_level(Level.FEATURES)
+        group = plan.mesh.group(AXIS).with_role(Role.FEATURES)
         context = Context(plan.model, plan.report.gathers, plan.strict)
         stack = blocks(plan.model, attention_modules(plan.model)) if self.include is None else set()
         inside = {module for block in stack for module in block.modules()}
@@ -65,7 +65,7 @@ class TensorParallelPass(Pass):
             plan.note("it looks for linear layers and nn.MultiheadAttention")
             return
         add_boundaries(plan, AXIS, group, changed, (), self.exclude, context)
-        plan.note(f"features are cut into {group.size}; a column becomes a row when split features reach it")
+        plan.note(f"features are sharded {group.size}-way; a column becomes a row when its input is sharded")
 
 
 def _weights(module: nn.Module) -> dict[str, Tensor]:
@@ -95,4 +95,4 @@ def _reason(module: nn.Module, weight: Tensor, group: Group, users: dict[int, se
 def _by_heads(attention: nn.MultiheadAttention, name: str, group: Group) -> Layout:
     size = attention.embed_dim * (3 if name == "in_proj_weight" else 1)
     advice = Advice(size, attention.embed_dim, attention.embed_dim, attention.head_dim)
-    return advice.layout(Layout.even(group, int(name.startswith("out_proj")), size))
+    return Layout.advised(group, int(name.startswith("out_proj")), advice)

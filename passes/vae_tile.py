@@ -28,7 +28,7 @@ class VaeTilePass(Pass):
     Args:
         decode: The dotted path of the method that loops over tiles.
         decoder: The dotted path of the method that it calls for each.
-        tile_size: Cut tiles of at most this many latent positions a side, in place of switching on
+        tile_size: Make tiles of at most this many latent positions a side, in place of switching on
             the model's own tiling. A model that has none gets tiles of 32.
         overlap: How many latent positions these tiles share. Default: a quarter of ``tile_size``.
         progress: Show a progress bar on the first rank.
@@ -63,7 +63,7 @@ class VaeTilePass(Pass):
             plan.note(f"{supplied}; tiling approximates the untiled result")
         elif self.overlap is not None:
             raise ValueError(
-                "overlap is for tiles that vae_tile cuts, but the model has its own: give tile_size too"
+                "overlap is for tiles that vae_tile makes, but the model has its own: give tile_size too"
             )
         else:
             _switch_tiling_on(plan, owner)

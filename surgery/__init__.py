@@ -1,16 +1,16 @@
 """Rewrite PyTorch modules so that unmodified models run across several devices."""
 
-from surgery import fx, passes, plot
+from surgery import _pickles, fx, passes, plot  # noqa: F401
 from surgery.analysis.planning import Hardware, plan
 from surgery.analysis.running import run
 from surgery.analysis.verification.verify import verify
 from surgery.api import apply_passes, parallel_vae_tile, report, undo
 from surgery.checkpoint import empty_weights, load_checkpoint, save_checkpoint
-from surgery.comm.launch import RankError, RankPool
-from surgery.comm.topology import Topology
 from surgery.comm.world import init
+from surgery.launch.pool import RankError, RankPool
 from surgery.layers.conv import PatchConv3d
 from surgery.layers.reshard import ReshardLayer, all_gather, all_to_all, gather_sequence, split_sequence
+from surgery.mesh.topology import Topology
 from surgery.pipeline.runner import pipeline_step, stage_of
 from surgery.recipe import Recipe
 from surgery.registry import Pass, list_passes, register_pass

@@ -1,6 +1,6 @@
 """The shapes and strides that an operation gives, worked out without data and remembered."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -27,16 +27,23 @@ class Geometry(NamedTuple):
     def of(cls, tensor: Tensor) -> "Geometry":
         return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
 
+    @classmethod
+    def dense(
+        cls, shape: Sequence[int], dtype: torch.dtype, order: Iterable[int] | None = None
+    ) -> "Geometry":
+        return cls(torch.Size(shape), dense_strides(shape, order or range(len(shape))), 0, dtype)
+
     def on_meta(self) -> Tensor:
         extent = self.offset + 1 + sum(max(n - 1, 0) * step for n, step in zip(self.shape, self.stride))
-        storage = torch.empty(extent, dtype=self.dtype, device=_META)
-        return storage.as_strided(self.shape, self.stride, self.offset)
+        with without_dispatch_modes():
+            storage = torch.empty(extent, dtype=self.dtype, device=_META)
+            return storage.as_strided(self.shape, self.stride, self.offset)
 
 
 def infer(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result of a call as meta tensors, or None if the call is invalid or needs values.
 
-    Results are shared between callers, who must not modify them.
+    A ``Geometry`` may stand for a tensor. Results are shared between callers, who must not modify them.
     """
     key = _freeze(args), tuple(kwargs), *map(_freeze, kwargs.values())
     return _infer(func, *(numbers(key) if is_tracing() else key))
@@ -53,7 +60,7 @@ def numbers(value: Any) -> Any:
     return slice(*numbers((value.start, value.stop, value.step))) if type(value) is slice else value
 
 
-def dense_like(tensor: Tensor) -> Tensor:
+def dense_like(tensor: Tensor | Geometry) -> Tensor:
     """A meta tensor with the shape and the stride order of ``tensor``, and no gaps or overlaps."""
     dense: Tensor = infer(torch.empty_like, (tensor,), {})
     return dense
@@ -72,10 +79,22 @@ def stride_order(tensor: Tensor) -> list[int]:
     return sorted(range(len(stride)), key=lambda dim: -stride[dim])
 
 
+def dense_strides(shape: Sequence[int], order: Iterable[int]) -> tuple[int, ...]:
+    """The strides of a tensor without gaps, whose dims lie in ``order`` from the outermost in memory."""
+    strides, step = [0] * len(shape), 1
+    for dim in reversed(list(order)):
+        strides[dim], step = step, step * max(shape[dim], 1)
+    return tuple(strides)
+
+
+@lru_cache(maxsize=1024)
+def dense_meta(shape: tuple[int, ...], dtype: torch.dtype, order: tuple[int, ...] | None = None) -> Tensor:
+    return Geometry.dense(shape, dtype, order).on_meta()
+
+
 @lru_cache(maxsize=8192)
 def _infer(func: Callable[..., Any], args: Hashable, names: tuple[str, ...], *values: Hashable) -> Any:
-    if func is grouped_mm:
-        func = _grouped_mm_of_any_dtype
+    func = _META_KERNELS.get(func, func)
     # A user's dispatch mode, such as a FLOP counter, must not see this as work.
     with without_dispatch_modes():
         try:
@@ -89,9 +108,24 @@ def _grouped_mm_of_any_dtype(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) ->
     return grouped_mm(a.bfloat16(), b.bfloat16(), *args, **kwargs).to(a.dtype)
 
 
+def _channel_statistics(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    mean = x.new_empty(x.size(1), dtype=torch.promote_types(x.dtype, torch.float32))
+    return mean, mean.clone()
+
+
+# For operators whose own meta kernel is missing, or refuses what some device accepts.
+_META_KERNELS: dict[Any, Callable[..., Any]] = {
+    grouped_mm: _grouped_mm_of_any_dtype,
+    torch.ops.aten.batch_norm_update_stats.default: _channel_statistics,
+    torch.ops.aten.native_dropout_backward.default: lambda grad, mask, scale: torch.empty_like(grad),
+}
+
+
 def _freeze(value: Any) -> Any:
     if (kind := type(value)) in _SCALARS:
         return kind, value  # 1, 1.0 and True are equal, but promote differently
+    if kind is Geometry:
+        return value
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.storage_offset(), value.dtype
     if isinstance(value, (list, tuple)):

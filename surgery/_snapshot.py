@@ -1,25 +1,34 @@
-"""The state that a call can see and change: its arguments, and the attributes of the model."""
+"""The state that a call can see and change: its arguments, and the attributes of the model.
+
+Some passes take a snapshot of the model in every call. So it is walked a level at a time, with ``map`` and
+``itertools``, and Python runs only for each level, for unusual containers and for what has changed.
+"""
 
 import random
 import sys
+from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, KeysView, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from operator import is_
+from enum import IntEnum
+from functools import cached_property, lru_cache, partial
+from itertools import accumulate, chain, compress, count, filterfalse, repeat
+from operator import attrgetter, is_, is_not, itemgetter, ne, not_, or_
 from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from surgery._tree import ATOMS, Attribute, assign, contents
+from surgery._torch import HOOK_ATTRIBUTES
+from surgery._tree import ATOMS, Attribute, assign, contents, is_closed
 
 #: The keys that lead from the root to a node.
 Path = tuple[Any, ...]
 Entries = list[tuple[Any, Any]]
 
 _MOST_ARRAY_BYTES = 1 << 16
+_NO_HOOKS = dict.fromkeys(HOOK_ATTRIBUTES)
 
 
 def set_contents(node: Any, new: Entries) -> None:
@@ -30,8 +39,10 @@ def set_contents(node: Any, new: Entries) -> None:
     for key, _ in contents(node):
         if not isinstance(key, Attribute):
             del node[key]
-        elif hasattr(node, "__dict__"):
-            vars(node).pop(key.name, None)
+        elif key.name in getattr(node, "__dict__", ()):
+            del vars(node)[key.name]
+        else:
+            object.__delattr__(node, key.name)
     for key, value in new:
         assign(node, key, value)
 
@@ -62,15 +73,16 @@ class _Opaque:
 
     def __post_init__(self) -> None:
         self.saved = self.get()
-        self.summary = self.summarize(self.saved)
+
+    @cached_property
+    def summary(self) -> Hashable:
+        return self.summarize(self.saved)
 
     @staticmethod
     def of(node: Any) -> "_Opaque | None":
         name = getattr(node, "__name__", "") if isinstance(node, ModuleType) else type(node).__name__
         if isinstance(node, torch.Generator):
             return _Opaque(name, node.get_state, node.set_state, lambda _: None, False)
-        if isinstance(node, set):
-            return _Opaque(name, node.copy, partial(_refill, node), frozenset, True)
         if node is random or type(node) is random.Random:
             return _Opaque(name, node.getstate, node.setstate, tuple, False)
         if name in ("numpy.random", "RandomState"):
@@ -79,28 +91,165 @@ class _Opaque:
             return _Opaque(name, node.copy, partial(node.__setitem__, ...), type(node).tobytes, True)
         return None
 
+    @staticmethod
+    def of_sets(sets: list[set[Any]]) -> "_Opaque":
+        """Every module has one."""
 
-def _refill(target: set[Any], members: set[Any]) -> None:
-    target.clear()
-    target.update(members)
+        def refill(saved: list[tuple[Any, ...]]) -> None:
+            for target, members in compress(zip(sets, saved), map(ne, sets, map(set, saved))):
+                target.clear()
+                target.update(members)
+
+        return _Opaque(
+            "set", lambda: list(map(tuple, sets)), refill, lambda s: tuple(map(frozenset, s)), True
+        )
 
 
-class _Node:
-    """A container as it was."""
+class _Kind(IntEnum):
+    """How the entries that ``contents`` gives are read from many objects of one class at once."""
 
-    def __init__(self, node: Any) -> None:
-        self.node, self.contents = node, contents(node)
-        self._table = vars(node) if isinstance(node, nn.Module) else node if type(node) is dict else None
-        self._keys, self._values = list(self._table or ()), list((self._table or {}).values())
+    ATOM = 0
+    CLOSED = 1
+    SEQUENCE = 2
+    DICT = 3
+    MODULE = 4
+    OBJECT = 5
+    #: One by one.
+    OTHER = 6
 
-    def new_contents(self) -> Entries | None:
-        """None if they are as they were."""
-        table = self._table
-        if table is not None and list(table) == self._keys and all(map(is_, table.values(), self._values)):
-            return None  # the usual answer, at a fraction of the cost
-        old, new = self.contents, contents(self.node)
-        same = len(new) == len(old) and all(k == key and _same(a, b) for (k, a), (key, b) in zip(old, new))
-        return None if same else new
+
+@lru_cache(maxsize=4096)
+def _kind(cls: type) -> _Kind:
+    if issubclass(cls, ATOMS):
+        return _Kind.ATOM
+    if issubclass(cls, (tuple, list, deque)):
+        return _Kind.SEQUENCE
+    if issubclass(cls, nn.Module):
+        return _Kind.MODULE
+    if cls is dict:
+        return _Kind.DICT
+    if is_closed(cls):
+        return _Kind.CLOSED
+    if issubclass(cls, dict) or any(vars(base).get("__slots__") for base in cls.__mro__):
+        return _Kind.OTHER
+    return _Kind.OBJECT if cls.__dictoffset__ else _Kind.CLOSED
+
+
+@lru_cache(maxsize=4096)
+def _special(cls: type) -> type | None:
+    """What a snapshot lists an object of this class as, if it does."""
+    if issubclass(cls, (torch.Generator, random.Random, ModuleType)) or cls.__name__ in (
+        "RandomState",
+        "ndarray",
+    ):
+        return _Opaque
+    return next((base for base in (Tensor, set, Iterator) if issubclass(cls, base)), None)
+
+
+class _Batch:
+    """Containers of one kind as they were. Their keys and values follow one another in flat lists."""
+
+    def __init__(self, kind: _Kind, nodes: list[Any]) -> None:
+        self.kind, self.nodes = kind, nodes
+        lengths, keys, values = self._read()
+        self.lengths, self.keys, self.values = list(lengths), list(keys), list(values)
+        #: The values, with None for a module's tables of hooks.
+        self.members = self.values
+        if kind is _Kind.MODULE:
+            self.members = list(map(_NO_HOOKS.get, self.keys, self.values))
+
+    def _read(self) -> tuple[Iterable[int], Iterable[Any], Iterable[Any]]:
+        nodes, flat = self.nodes, chain.from_iterable
+        if self.kind is _Kind.SEQUENCE:
+            return map(len, nodes), flat(map(range, map(len, nodes))), flat(nodes)
+        if self.kind is _Kind.OTHER:
+            entries = list(map(contents, nodes))
+            return map(len, entries), map(itemgetter(0), flat(entries)), map(itemgetter(1), flat(entries))
+        tables: list[Any] = nodes if self.kind is _Kind.DICT else list(map(vars, nodes))
+        return map(len, tables), flat(tables), flat(map(dict.values, tables))
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(accumulate(self.lengths, initial=0))
+
+    @cached_property
+    def positions(self) -> dict[int, int]:
+        """By its id, where each value first occurs."""
+        return dict(zip(map(id, reversed(self.members)), reversed(range(len(self.members)))))
+
+    def flat_contents(self) -> tuple[list[Any], list[Any]]:
+        """The keys and the values, but for hooks."""
+        if self.kind is not _Kind.MODULE:
+            return self.keys, self.values
+        wanted = list(map(not_, map(HOOK_ATTRIBUTES.__contains__, self.keys)))
+        return list(compress(self.keys, wanted)), list(compress(self.values, wanted))
+
+    def slot(self, position: int) -> tuple[Any, Any]:
+        """The node that a value was in, and its key there."""
+        return self.nodes[bisect_right(self._starts, position) - 1], self._key(self.keys[position])
+
+    def slots_holding(self, ids: Any) -> Iterator[tuple[Any, Any, Any]]:
+        """Node, key and value, wherever a mutable node held an object with one of these ids."""
+        for position in compress(count(), map(ids.__contains__, map(id, self.members))):
+            node, key = self.slot(position)
+            if not isinstance(node, tuple):
+                yield node, key, self.members[position]
+
+    def changes(self) -> Iterator[tuple[Any, Entries, Entries]]:
+        lengths, keys, values = map(list, self._read())
+        if lengths == self.lengths and all(map(is_, values, self.values)) and keys == self.keys:
+            return
+        old, new = (_runs(sizes) for sizes in (self.lengths, lengths))
+        other_keys = map(ne, map(self.keys.__getitem__, old), map(keys.__getitem__, new))
+        pairs = map(self.values.__getitem__, old), map(values.__getitem__, new)
+        other_values = map(any, map(map, repeat(is_not), *pairs))
+        for node, run in compress(zip(self.nodes, old), map(or_, other_keys, other_values)):
+            was, now = self._entries(run), contents(node)
+            if len(was) != len(now) or not all(
+                k == key and _same(a, b) for (k, a), (key, b) in zip(was, now)
+            ):
+                yield node, was, now
+
+    def _entries(self, run: slice) -> Entries:
+        hidden = HOOK_ATTRIBUTES if self.kind is _Kind.MODULE else ()
+        return [(self._key(key), x) for key, x in zip(self.keys[run], self.values[run]) if key not in hidden]
+
+    def _key(self, key: Any) -> Any:
+        return Attribute(key) if self.kind in (_Kind.MODULE, _Kind.OBJECT) else key
+
+
+def _runs(lengths: Sequence[int]) -> list[slice]:
+    return list(map(slice, accumulate(lengths, initial=0), accumulate(lengths)))
+
+
+class _Paths(Mapping[int, Path]):
+    """By the id of each object that ``batches`` hold. A path is worked out when it is asked for."""
+
+    def __init__(
+        self, numbers: dict[int, int], inherited: int, batches: list[_Batch], root: dict[int, Path]
+    ) -> None:
+        self._numbers, self._inherited, self._batches, self._known = numbers, inherited, batches, root
+
+    def __getitem__(self, key: int) -> Path:
+        if key not in self._known:
+            if (number := self._numbers[key]) < self._inherited:
+                return 0, number
+            batch = next(batch for batch in self._batches if key in batch.positions)
+            parent, step = batch.slot(batch.positions[key])
+            self._known[key] = (*self[id(parent)], step)
+        return self._known[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._numbers
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._numbers)
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def keys(self) -> KeysView[int]:
+        return self._numbers.keys()
 
 
 class Snapshot:
@@ -110,66 +259,74 @@ class Snapshot:
     A model is large and changes little from call to call. What is inside the ``closed`` objects is left out.
 
     Attributes:
-        signature: Equal for two states that differ only in their tensors' values, given equal bases.
         paths: The path of each object, by its id, for ``follow(snapshot.root, path)``.
         tensors: Those that the walk met.
         iterators: Those that the walk met. They can't be restored.
     """
 
     def __init__(self, root: Any, base: "Snapshot | None" = None, closed: Iterable[Any] = ()) -> None:
-        self.root = root if base is None else base.root_with(root)
-        self.paths: dict[int, Path] = {} if base is None else dict(base._numbers)
-        self._closed = set(map(id, closed))
-        self.tensors: list[Tensor] = []
-        self.iterators: list[Any] = []
-        self._objects: list[Any] = []
-        self._nodes: dict[int, _Node] = {} if base is None else dict(base._nodes)
-        sources = (random, sys.modules.get("numpy.random")) if base is None else base._opaque_nodes
-        self._opaque_nodes: list[Any] = [source for source in sources if source is not None]
+        self.root, self._base = root if base is None else base.root_with(root), base
+        #: By id, each object's place in the order of the walk, after those of the base.
+        self._numbers: dict[int, int] = {} if base is None else dict(base._numbers)
+        self._batches: list[_Batch] = []
+        self._changed = {} if base is None else {id(node): node for node, _, _ in base.changes()}
+        inherited, root_path = len(self._numbers), () if base is None else (1,)
+        self.paths = _Paths(self._numbers, inherited, self._batches, {id(root): root_path})
+        self._numbers.setdefault(id(root), inherited)
+        self._objects = self._walk([root, *self._changed.values()], set(map(id, closed)))
 
-        starts: list[tuple[Path, Any]] = [((), root)]
-        if base is not None:
-            starts = [((1,), root), *((self.paths[id(node)], node) for node, _, _ in base.changes())]
-        signature = self._walk(starts)
-        self._opaque = [opaque for node in self._opaque_nodes if (opaque := _Opaque.of(node))]
-        self.signature = (*signature, *(opaque.summary for opaque in self._opaque if opaque.steers))
+        specials = list(map(_special, map(type, self._objects)))
+        found = {
+            kind: list(compress(self._objects, map(is_, specials, repeat(kind)))) for kind in {*specials}
+        }
+        self.tensors: list[Tensor] = found.get(Tensor, [])
+        self.iterators: list[Any] = found.get(Iterator, [])
+        sources = (random, sys.modules.get("numpy.random")) if base is None else base._sources
+        self._sources: list[Any] = [*sources, *found.get(_Opaque, ())]
+        self._sets: list[set[Any]] = [*(() if base is None else base._sets), *found.get(set, ())]
+        self._opaque = [_Opaque.of_sets(self._sets), *filter(None, map(_Opaque.of, self._sources))]
 
-    def _walk(self, starts: list[tuple[Path, Any]]) -> list[Any]:
-        self.paths.update((id(node), path) for path, node in starts)
-        stack, signature = list(starts), [*(path for path, _ in starts)]
-        while stack:
-            path, node = stack.pop()
-            self._objects.append(node)
-            signature.append(describe(node))
-            if isinstance(node, Tensor):
-                self.tensors.append(node)
-            if isinstance(node, Tensor) or id(node) in self._closed:
-                continue
-            saved = _Node(node)
-            if not isinstance(node, tuple):
-                self._nodes[id(node)] = saved
-            if isinstance(node, Iterator):
-                self.iterators.append(node)
-            elif not isinstance(node, (dict, tuple, nn.Module)) and _Opaque.of(node):
-                self._opaque_nodes.append(node)
-            for key, value in saved.contents:
-                if isinstance(value, ATOMS):
-                    signature.append((key, type(value), value))
-                    continue
-                signature.append((key, self.paths.get(id(value))))
-                if id(value) not in self.paths:
-                    self.paths[id(value)] = (*path, key)
-                    stack.append((self.paths[id(value)], value))
-        return signature
+    def _walk(self, level: list[Any], closed: set[int]) -> list[Any]:
+        objects: list[Any] = []
+        while level:
+            objects += level
+            if closed:
+                level = list(compress(level, map(not_, map(closed.__contains__, map(id, level)))))
+            kinds, members = list(map(_kind, map(type, level))), []
+            for kind in sorted({*kinds} - {_Kind.ATOM, _Kind.CLOSED}):
+                self._batches.append(_Batch(kind, list(compress(level, map(is_, kinds, repeat(kind))))))
+                members += self._batches[-1].members
+            members = list(compress(members, map(_kind, map(type, members))))  # all but the atoms
+            by_id = dict(zip(map(id, members), members))
+            new = list(filterfalse(self._numbers.__contains__, by_id))
+            self._numbers.update(zip(new, count(len(self._numbers))))
+            level = list(map(by_id.__getitem__, new))
+        return objects
 
     @cached_property
-    def _numbers(self) -> dict[int, Path]:
-        return {id(node): (0, number) for number, node in enumerate(self._objects)}
+    def signature(self) -> Hashable:
+        """Equal for two states that differ only in their tensors' values, given equal bases.
+
+        Ask for it before a tensor can change its shape.
+        """
+        others = compress(self._objects, map(is_not, map(_special, map(type, self._objects)), repeat(Tensor)))
+        parts: list[Iterable[Any]] = [
+            [describe(self._objects[0])],
+            map(self._numbers.get, self._changed),
+            map(self._numbers.get, map(id, self.tensors)),
+            map(attrgetter("shape", "dtype", "device.type"), self.tensors),
+            map(type, others),
+            (opaque.summary for opaque in self._opaque if opaque.steers),
+        ]
+        for batch in self._batches:
+            keys, values = batch.flat_contents()
+            atoms = list(compress(values, map(not_, map(_kind, map(type, values)))))
+            parts += batch.lengths, keys, map(self._numbers.get, map(id, values)), atoms, map(type, atoms)
+        return tuple(map(tuple, parts))
 
     def holder_of(self, value: Any) -> Any:
         """A mutable node that held ``value``, if there is one."""
-        holders = (saved for saved in self._nodes.values() if any(x is value for _, x in saved.contents))
-        return next((saved.node for saved in holders), None)
+        return next((node for node, _, _ in self._slots_holding({id(value)})), None)
 
     def root_with(self, root: Any) -> Any:
         """Where the paths of a snapshot of ``root`` with this base start."""
@@ -177,9 +334,10 @@ class Snapshot:
 
     def changes(self) -> Iterator[tuple[Any, Entries, Entries]]:
         """Each node whose contents have changed since, with the old and the new contents."""
-        for saved in self._nodes.values():
-            if (new := saved.new_contents()) is not None:
-                yield saved.node, saved.contents, new
+        if self._base is not None:
+            yield from (change for change in self._base.changes() if id(change[0]) not in self._changed)
+        for batch in self._batches:
+            yield from batch.changes()
 
     def restore_contents(self) -> None:
         for node, old, _ in list(self.changes()):
@@ -198,10 +356,14 @@ class Snapshot:
 
     def substitute(self, replacements: dict[int, Any]) -> None:
         """Put other objects in place of those with the given ids, in every mutable node."""
-        for saved in self._nodes.values():
-            for key, value in saved.contents:
-                if id(value) in replacements:
-                    assign(saved.node, key, replacements[id(value)])
+        for node, key, value in self._slots_holding(replacements):
+            assign(node, key, replacements[id(value)])
+
+    def _slots_holding(self, ids: Any) -> Iterator[tuple[Any, Any, Any]]:
+        if self._base is not None:
+            yield from (slot for slot in self._base._slots_holding(ids) if id(slot[0]) not in self._changed)
+        for batch in self._batches:
+            yield from batch.slots_holding(ids)
 
 
 def _same(a: Any, b: Any) -> bool:

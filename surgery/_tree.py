@@ -48,11 +48,16 @@ def contents(node: Any) -> list[tuple[Any, Any]]:
         ]
     if type(node) is dict:
         return list(node.items())
-    if isinstance(node, _CLOSED) or type(node).__module__.startswith("surgery."):
+    if is_closed(type(node)):
         return []
     found = list(node.items()) if isinstance(node, dict) else []
     found += [(_attribute(name), value) for name, value in getattr(node, "__dict__", {}).items()]
     return found + [(_attribute(name), getattr(node, name)) for name in slots_of(node) if hasattr(node, name)]
+
+
+def is_closed(cls: type) -> bool:
+    """Whether its instances count as having no contents."""
+    return issubclass(cls, _CLOSED) or cls.__module__.startswith("surgery.")
 
 
 def slots_of(node: Any) -> list[str]:
@@ -139,7 +144,7 @@ def map_result(function: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, Tensor):
         return function(value)
     if type(value) in (list, tuple):
-        return type(value)(map_result(function, item) for item in value)
+        return type(value)([map_result(function, item) for item in value])
     return value
 
 

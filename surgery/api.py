@@ -9,17 +9,18 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from surgery._consent import agree_on_model, agree_on_passes
-from surgery.comm.mesh import Mesh, MeshLike
-from surgery.comm.shares import collide, share_again, share_out
-from surgery.comm.topology import Topology, mesh_for
+from surgery._callers import record_callers
+from surgery._pass_check import check_same_model, check_same_passes
+from surgery.mesh.automatic import automatic_mesh, collide, extended_mesh
+from surgery.mesh.mesh import Mesh, MeshLike
+from surgery.mesh.topology import Topology, mesh_for
 from surgery.registry.base import Pass
 from surgery.registry.compose import PassLike, check_together, resolve
 from surgery.registry.names import name_of
 from surgery.remote import apply_apart
 from surgery.rewrite import history, paths
 from surgery.rewrite.plan import Plan
-from surgery.rewrite.report import Report
+from surgery.rewrite.summary import Report
 
 T = TypeVar("T")
 Passes = PassLike | Sequence[PassLike]
@@ -52,14 +53,14 @@ def apply_passes(
     instances = {path: resolve(items) for path, items in by_path.items()}
     axes = dict.fromkeys(axis for listed in instances.values() for item in listed for axis in item.axes)
     given = mesh if isinstance(mesh, Topology) else Mesh.of(mesh, axes)
-    everyone = agree_on_passes(instances, _earlier_mesh(targets.values()) if mesh is None else given, axes)
+    everyone = check_same_passes(instances, _earlier_mesh(targets.values()) if mesh is None else given, axes)
 
     steps: list[history.Step] = []
     try:
         for path, target in targets.items():
             check_together([*(step.applied for step in history.own_steps(target)), *instances[path]])
             own = _mesh_for(target, instances[path], given)
-            agree_on_model(target, instances[path], own, strict, everyone)
+            check_same_model(target, instances[path], own, strict, everyone)
             apply = partial(_apply, target, mesh=own, strict=strict)
             if own.apart:
                 apply_apart(target, instances[path], own, apply, steps)
@@ -68,6 +69,8 @@ def apply_passes(
                     steps.append(apply(instance))
         for root in model, *targets.values():
             _check_nesting(root)
+        for target in targets.values():
+            record_callers(target, everyone)
     except BaseException:
         for step in reversed(steps):
             step.revert()
@@ -135,13 +138,13 @@ def _mesh_for(model: nn.Module, passes: Sequence[Pass], given: Mesh | Topology) 
         axes = [*(step.applied.axes for step in steps), *wanted]
         given = mesh_for(given, axes) if any(axes) else Mesh.of(None)
     if not steps:
-        return share_out(wanted, given.ranks) if given.automatic else given
+        return automatic_mesh(wanted, given.ranks) if given.automatic else given
     earlier = steps[-1].mesh
     if not given.automatic and given != earlier:
         raise ValueError(f"the model is rewritten for {earlier}, not {given}: call surgery.undo(model) first")
     if not given.automatic or not earlier.shared:
         return earlier
-    if mesh := share_again(earlier, [step.applied.axes for step in steps], wanted):
+    if mesh := extended_mesh(earlier, [step.applied.axes for step in steps], wanted):
         return mesh
     raise ValueError(
         f"no ranks are left for {', '.join(name_of(instance) for instance in passes if instance.axes)}: "

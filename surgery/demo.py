@@ -12,10 +12,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from surgery import _device as devices
 from surgery.api import apply_passes, report
-from surgery.comm import device as devices
-from surgery.comm.launch import RankPool
 from surgery.comm.world import init
+from surgery.launch.pool import RankPool
 
 _PASSES = ["patch_conv3d", "vae_tile"]
 _TOLERANCE = 1e-4

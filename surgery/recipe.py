@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 from surgery._files import PathLike, parse_json, read_json, replacing
 from surgery._names import unknown
 from surgery.api import Passes, apply_passes
-from surgery.comm.mesh import AXES, check_sizes
-from surgery.comm.topology import Topology
+from surgery.mesh.mesh import AXES, check_sizes
+from surgery.mesh.topology import Topology
 from surgery.registry.base import Pass
 from surgery.registry.compose import check_together, resolve
 from surgery.registry.names import list_passes, name_of
@@ -82,13 +82,13 @@ class Recipe:
 
     def save(self, path: PathLike) -> None:
         """Write the file atomically. One rank may call this alone."""
-        with replacing(Path(path)) as file:
+        with replacing(Path(path).expanduser()) as file:
             file.write(self.to_json().encode())
 
     @staticmethod
     def load(path: PathLike) -> "Recipe":
         try:
-            return _from_content(read_json(Path(path), MAX_BYTES))
+            return _from_content(read_json(Path(path).expanduser(), MAX_BYTES))
         except (TypeError, ValueError) as error:
             raise ValueError(f"can't use the recipe {path}: {error}") from None
 

@@ -5,20 +5,23 @@ from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
+from surgery._rng import generators_of
 from surgery._scopes import setting
 from surgery._torch.compiler import uncompiled
 from surgery._tree import find
-from surgery.comm.agreement import generators_of, lockstep
-from surgery.comm.collectives import tracks_grad
+from surgery.comm.consistency import consistency_check
 from surgery.comm.failure import failing_together
 from surgery.comm.group import Group, Ranks
-from surgery.comm.mesh import Mesh
-from surgery.comm.parcel import Link, Parcel, broadcast_parcel, broadcast_tree, pack, unpack
+from surgery.comm.objects import Link, Message, broadcast_message, broadcast_tree, pack, unpack
+from surgery.comm.redistribute import tracks_grad
 from surgery.layers.guidance import Outline, Pending, outline_of
+from surgery.mesh.mesh import Mesh
 from surgery.passes._boundaries import entry_points
 from surgery.registry.base import Pass
 from surgery.rewrite import history
@@ -59,8 +62,13 @@ class RunOn:
         for pending in find(Pending, (args, kwargs)):
             pending.detach()  # any use waits for it, and all ranks have to take part in that
         # A handshake would wait for the branch that is still running.
-        with nullcontext() if self._promised else lockstep(self.name, (args, kwargs), self.world, None):
-            if tracks_grad(*self.model.parameters(), *find(Tensor, (args, kwargs))):
+        with (
+            nullcontext()
+            if self._promised
+            else consistency_check(self.name, (args, kwargs), self.world, None)
+        ):
+            tensors = chain(self.model.parameters(), find(Tensor, (args, kwargs)))
+            if torch.is_grad_enabled() and tracks_grad(*tensors):
                 raise RuntimeError(
                     f"no gradient passes to ranks that are set apart: call {self.name} under torch.no_grad()"
                 )
@@ -87,17 +95,17 @@ class RunOn:
             data, forms = outline
             promised = [Pending(form, self) for form in forms]  # type: ignore[arg-type]
             self._promised += promised
-            return unpack(Parcel(data, promised))
+            return unpack(Message(data, promised))
 
         generators = generators_of(inputs)
         with failing_together(self.world):
             if error is not None:
                 raise error
-            parcel = pack((result, [generator.get_state() for generator in generators])) if inside else None
+            message = pack((result, [generator.get_state() for generator in generators])) if inside else None
         self.finish()
-        parcel = broadcast_parcel(parcel, self.ranks[0], self.world)
+        message = broadcast_message(message, self.ranks[0], self.world)
         if not inside:
-            result, states = unpack(parcel)
+            result, states = unpack(message)
             for generator, state in zip(generators, states):
                 generator.set_state(state)
         return result
@@ -108,8 +116,8 @@ class RunOn:
         if self.world.rank not in self.ranks:
             outline = unpack(link.receive(self.ranks[0]))
         elif any(pending.value is None for pending in find(Pending, result)):
-            outline = outline_of(parcel := pack(result))
-            self._awaited += parcel.tensors
+            outline = outline_of(message := pack(result))
+            self._awaited += message.tensors
         if self.world.rank == self.ranks[0]:
             for other in sorted({*self.world.ranks} - {*self.ranks}):
                 link.send(pack(outline), other)

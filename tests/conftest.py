@@ -3,6 +3,7 @@ from functools import partial
 import pytest
 import torch
 from devices import running_on
+from support.replanning import running_with_checked_plans
 
 from surgery import RankPool
 
@@ -28,7 +29,10 @@ def pool(request):
 
 @pytest.fixture(autouse=True)
 def rank_context(request):
-    return partial(running_on, request.config.getoption("--device"))
+    """The long mode of the property tests also checks each cached plan against a fresh one."""
+    is_long = "trial" in request.fixturenames and request.config.getoption("--trials") > 1
+    running = running_with_checked_plans if is_long else running_on
+    return partial(running, request.config.getoption("--device"))
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ def outputs_and_gradients(model, inputs, method="forward", **kwargs):
     model.zero_grad()
     inputs = [x.detach().clone().requires_grad_(x.is_floating_point()) for x in inputs]
     out = main_tensor((model if method == "forward" else getattr(model, method))(*inputs, **kwargs))
-    weights = torch.randn(out.shape, dtype=out.dtype, generator=torch.Generator(out.device).manual_seed(1))
+    weights = torch.randn(out.shape, generator=torch.Generator().manual_seed(1), device="cpu").to(out)
     (out * weights).sum().backward()
     grads = {name: p.grad for name, p in model.named_parameters()} | dict(enumerate(x.grad for x in inputs))
     return out.detach(), {name: grad for name, grad in grads.items() if grad is not None}

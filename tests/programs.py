@@ -12,9 +12,9 @@ import torch.nn.functional as F
 
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
+from surgery.sharding.entry import shard_evenly
 from surgery.sharding.layout import Layout
-from surgery.sharding.pieces import cut_evenly
-from surgery.sharding.tensor import shard, whole
+from surgery.sharding.tensor import distribute, full_tensor
 
 
 def seeds(count, trial, series):
@@ -22,13 +22,12 @@ def seeds(count, trial, series):
 
 
 def random_layout(rng, shape, dim=None, periods=True, group=None):
-    """Uneven, with empty pieces now and then."""
+    """Uneven, with empty shards and two segments now and then."""
     group, dim = group or Group.world(), rng.randrange(len(shape)) if dim is None else dim
     outer = rng.choice([1, 1, *divisors(shape[dim])]) if periods else 1
     period = shape[dim] // outer
-    return Layout(
-        group, dim, (0, *sorted(rng.randint(0, period) for _ in range(group.size - 1)), period), outer
-    )
+    bounds = sorted(rng.randint(0, period) for _ in range(rng.choice([1, 1, 1, 2]) * group.size - 1))
+    return Layout(group, dim, (0, *bounds, period), outer)
 
 
 def divisors(n):
@@ -227,9 +226,9 @@ def uses(source, name):
 class Comparison:
     """Inputs and values on both sides. ``check`` compares all values, then all gradients."""
 
-    def __init__(self, seed, strict=False, grad=True):
+    def __init__(self, seed, strict=False, grad=True, context=None):
         self.rng, self.seed, self.grad = random.Random(seed), seed, grad
-        self.context = Context(strict=strict, defers=True)
+        self.context = context or Context(strict=strict, defers=True)
         self.leaves, self.values, self.log = [], [], []
         torch.manual_seed(seed)
 
@@ -239,15 +238,15 @@ class Comparison:
         plain, other = (data.clone().requires_grad_(self.grad) for _ in range(2))
         self.leaves.append((plain, other))
         self.log.append(f"new {tuple(shape)} {layout}")
-        return plain.clone(), other.clone() if layout is None else shard(other, layout, self.context)
+        return plain.clone(), other.clone() if layout is None else distribute(other, layout, self.context)
 
     def nested(self, shape, groups):
-        """As ``tensor``, cut by some of ``groups``, from the outermost in. Pieces are cut evenly again."""
+        """As ``tensor``, sharded by some of ``groups``, from the outermost in. Inner ones do so evenly."""
         chosen = [group for group in groups if self.rng.random() < 0.75]
         plain, other = self.tensor(shape, random_layout(self.rng, shape, group=chosen[0]) if chosen else None)
         for group in chosen[1:]:
-            self.log.append(f"  and cut along dim {(dim := self.rng.randrange(len(shape)))}")
-            other = cut_evenly(other, group, dim, self.context)
+            self.log.append(f"  and sharded along dim {(dim := self.rng.randrange(len(shape)))}")
+            other = shard_evenly(other, group, dim, self.context)
         return plain, other
 
     def run(self, source, **pairs):
@@ -270,7 +269,7 @@ class Comparison:
             self.values.append(tuple(results))
 
     def check(self):
-        wholes = [(plain, whole(other)) for plain, other in self.values]
+        wholes = [(plain, full_tensor(other)) for plain, other in self.values]
         for index, (plain, other) in enumerate(wholes):
             assert type(other) is torch.Tensor
             torch.testing.assert_close(other, plain, equal_nan=True, msg=lambda m, i=index: f"value {i}: {m}")
@@ -302,7 +301,7 @@ class Comparison:
             raise AssertionError("\n".join([f"seed {self.seed}:", *self.log])) from error
 
 
-def run_program(seed, steps, grad=True, groups=None):
+def run_program(seed, steps, grad=True, groups=None, context=None):
     def operand(shape, may_be_plain):
         if groups:
             return both.nested(shape, groups)
@@ -311,7 +310,7 @@ def run_program(seed, steps, grad=True, groups=None):
             rng.choice([None, random_layout(rng, shape)]) if may_be_plain else random_layout(rng, shape),
         )
 
-    with Comparison(seed, grad=grad) as both:
+    with Comparison(seed, grad=grad, context=context) as both:
         rng = both.rng
         shape = [rng.choice([1, 2, 3, 4, 6, 8]) for _ in range(rng.choice([1, 2, 3, 3, 4, 4]))]
         both.values.append(operand(shape, may_be_plain=False))

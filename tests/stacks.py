@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import surgery
-from surgery.sharding.tensor import whole
+from surgery.sharding.tensor import full_tensor
 
 
 class Attention(nn.Module):
@@ -66,7 +66,7 @@ class Stack(nn.Module):
 
 
 def full_gradients(model):
-    return {name: whole(p.grad) for name, p in model.named_parameters() if p.grad is not None}
+    return {name: full_tensor(p.grad) for name, p in model.named_parameters() if p.grad is not None}
 
 
 def assert_same_gradients(model, reference):

@@ -1,11 +1,7 @@
 """Real diffusers architectures, small, with seeded weights. No world size in use divides the widths."""
 
-import gc
-
 import diffusers
 import torch
-
-gc.freeze()  # or each full collection walks everything that these libraries define
 
 WAN = {"base_dim": 8, "z_dim": 4, "num_res_blocks": 1, "latents_mean": [0.0] * 4, "latents_std": [1.0] * 4}
 BLOCKS = {

@@ -13,7 +13,7 @@ from cases import Suite
 from measuring import RANKS, Result, measure, worst
 
 from surgery import RankPool
-from surgery.comm.launch import RankError
+from surgery.launch.pool import RankError
 
 SUITES = [autoencoders.SUITE, segmentation.SUITE, denoisers.SUITE, backbones.SUITE]
 

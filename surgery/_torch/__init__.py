@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch._ops import OpOverload
-from torch._prims_common import suggest_memory_format
+from torch._prims_common import make_contiguous_strides_for, suggest_memory_format
 from torch.utils._mode_utils import no_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 
@@ -28,10 +28,21 @@ grouped_mm: Callable[..., Tensor] = torch._grouped_mm
 #: What ``F.pad`` calls. The compiler goes straight to it.
 native_pad: Callable[..., Tensor] = torch._C._nn.pad
 
+#: What a pickle calls to rebuild a storage from its bytes.
+STORAGE_LOADER = torch.storage._load_from_bytes
+
 #: Identifies the backward pass that this thread is running, or gives -1.
 backward_id: Callable[[], int] = torch._C._current_graph_task_id
 #: The number that the next autograd node will get.
 next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr
+
+#: Whether autocast is on for any device.
+is_autocasting: Callable[[], bool] = torch._C._is_any_autocast_enabled
+#: ``torch.set_grad_enabled``, without the cost of a context manager.
+set_grad_mode: Callable[[bool], None] = torch._C._set_grad_enabled
+#: Makes a kernel raise if it would write to the tensor's storage.
+forbid_writes: Callable[[Tensor], None] = torch._C._set_throw_on_mutable_data_ptr
+new_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
@@ -56,12 +67,17 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def wrapper_arguments(like: Tensor, dtype: torch.dtype, device: torch.device) -> tuple[Any, ...]:
+    """What ``new_wrapper`` takes after the class, for a tensor with the geometry of ``like``."""
+    is_default = like.stride() == make_contiguous_strides_for(like.shape)  # leaving them out is quicker
+    strides = None if is_default and not like.storage_offset() else like.stride()
+    return like.shape, strides, like.storage_offset() or None, None, dtype, torch.strided, device
+
+
 def make_wrapper(cls: type[T], like: Tensor, dtype: torch.dtype, device: torch.device) -> T:
     """Create a tensor subclass with the geometry of ``like`` and no memory of its own."""
-    wrapper = Tensor._make_wrapper_subclass(
-        cls, like.shape, like.stride(), like.storage_offset(), dtype=dtype, device=device
-    )
-    torch._C._set_throw_on_mutable_data_ptr(wrapper)
+    wrapper: T = new_wrapper(cls, *wrapper_arguments(like, dtype, device))
+    forbid_writes(wrapper)
     return wrapper
 
 
@@ -102,11 +118,6 @@ def storage_id(tensor: Tensor) -> int:
         return int(Tensor.untyped_storage(tensor)._cdata)
 
 
-def forbid_writes(tensor: Tensor) -> None:
-    """Make a kernel raise if it would write to the storage of ``tensor``."""
-    torch._C._set_throw_on_mutable_data_ptr(tensor)
-
-
 def write_count(tensor: Tensor) -> int | None:
     """How often a tensor has been modified in place. Inference tensors keep no count."""
     return None if tensor.is_inference() else tensor._version
@@ -138,13 +149,13 @@ def _written_names(op: OpOverload) -> tuple[str, ...]:
     return tuple(a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
 
 
-def written_tensors(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+def written_tensors(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
     """The tensors that a call modifies in place."""
     if not (names := _written_names(op)):
         return []
     arguments = named_arguments(op, args, kwargs)
     values = [arguments[name] for name in names if arguments[name] is not None]
-    return [tensor for value in values for tensor in ([value] if isinstance(value, Tensor) else value)]
+    return [tensor for value in values for tensor in (value if isinstance(value, (list, tuple)) else [value])]
 
 
 @cache
@@ -155,10 +166,13 @@ def returns_an_argument(op: OpOverload) -> bool:
 
 def opened(function: Any) -> Callable[..., Any]:
     """One of torch's Python functions without its check for overrides, so that its own steps are seen."""
-    scope = {**function.__globals__, "has_torch_function": lambda _: False}
-    return FunctionType(
+    checks = dict.fromkeys(["has_torch_function", "has_torch_function_unary"], lambda _: False)
+    scope = function.__globals__ | checks
+    twin = FunctionType(
         function.__code__, scope, function.__name__, function.__defaults__, function.__closure__
     )
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -180,6 +194,11 @@ def register_group(group: Any, ranks: tuple[int, ...], backends: str) -> Callabl
         del world.pg_group_ranks[group], world.pg_backend_config[group]
 
     return unregister
+
+
+def default_store() -> Any:
+    """The key-value store through which the job's ranks have met."""
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def group_timeout(process_group: Any, device: torch.device) -> timedelta | None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial, wraps
 from itertools import islice
+from operator import getitem
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -14,9 +15,10 @@ from torch._C._dynamo.eval_frame import (
     set_code_exec_strategy,
     set_eval_frame,
 )
-from torch._guards import TracingContext
+from torch._guards import _TLS
 from torch._subclasses.fake_tensor import FakeTensor, UnsupportedFakeTensorException
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._pytree import tree_map
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,7 +28,7 @@ TRACED_TYPES = (FakeTensor, FunctionalTensor)
 
 def is_tracing() -> bool:
     """Whether the compiler is running this code on fake tensors, to record its operations."""
-    return TracingContext.try_get() is not None
+    return _TLS.__dict__.get("tracing_context") is not None  # TracingContext.try_get is five times slower
 
 
 def refuse_to_trace(reason: str) -> NoReturn:
@@ -158,7 +160,7 @@ def mark_static(tensor: Tensor) -> None:
     tensor._dynamo_static_indices = set(range(tensor.ndim))  # type: ignore[attr-defined]
 
 
-def collective_operator(name: str, function: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Any:
+def collective_operator(name: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     """A custom operator whose calls the compiler does not drop, repeat or reorder."""
     from torch._inductor import ir
     from torch._inductor.lowering import register_lowering
@@ -172,8 +174,7 @@ def collective_operator(name: str, function: Callable[..., Tensor], fake: Callab
     # Inductor's scheduler ignores the effect, and would order the calls by each rank's own sizes.
     @register_lowering(operator, type_promotion_kind=None)
     def lower(*args: Any) -> Any:
-        kernel: Any = ir._CollectiveKernel.create_out_of_place(operator, *args)
-        return ir.TensorBox.create(kernel)
+        return tree_map(ir.TensorBox.create, ir._CollectiveKernel.create_out_of_place(operator, *args))
 
     return operator
 
@@ -192,7 +193,8 @@ def saving_collectives() -> Iterator[None]:
     yield
     for node in islice(reversed(nodes), len(nodes) - before):
         if node.target is torch.ops.higher_order.with_effects and node.args[1].namespace == "surgery":
-            for part in node, *node.users:
+            results = [*node.users, *(item for user in node.users for item in user.users)]
+            for part in node, *(part for part in results if part.target is getitem):
                 part.meta["recompute"] = CheckpointPolicy.MUST_SAVE
 
 

@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import torch
 
+from surgery._device import device_count
 from surgery._torch import OpOverload
-from surgery.comm.device import device_count
-from surgery.comm.launch import INHERITED, RankPool, check_count, open_pool
-from surgery.comm.pickling import dumps, loads
+from surgery.launch.pickling import dumps, loads
+from surgery.launch.pool import INHERITED, RankPool, check_count, open_pool
 from surgery.registry.names import register_pass, registered
-from surgery.sharding.table import FUNCTIONS, OPERATORS, Rule
+from surgery.sharding.plan import RULES, Rule, set_rule
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ def _registrations() -> Callable[[], None]:
         f"the pass {name!r}": partial(register_pass, name, entry, overwrite=True)
         for name, entry in registered().items()
     }
-    for operation, function in (FUNCTIONS | OPERATORS).items():
+    for operation, function in RULES.items():
         if not getattr(function, "__module__", "surgery.").startswith("surgery."):
             key = str(operation) if isinstance(operation, OpOverload) else operation
             calls[f"the rule for {operation}"] = partial(_set_rule, key, function)
@@ -73,10 +73,7 @@ def _repeat(registrations: dict[str, bytes]) -> None:
 
 def _set_rule(operation: Any, function: Rule) -> None:
     """An operator comes by name, because it can't be pickled."""
-    if isinstance(operation, str):
-        OPERATORS[attrgetter(operation)(torch.ops)] = function
-    else:
-        FUNCTIONS[operation] = function
+    set_rule(attrgetter(operation)(torch.ops) if isinstance(operation, str) else operation, function)
 
 
 INHERITED.append(_registrations)

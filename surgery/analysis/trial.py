@@ -4,7 +4,7 @@ import copy
 import math
 import traceback
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Any, TypeVar
@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from torch.jit import ScriptModule
 
 from surgery import _tree
+from surgery._device import use_full_precision
 from surgery.analysis.call import ModelCall
 from surgery.analysis.running import run
 from surgery.api import Passes, apply_passes
-from surgery.comm.device import current_device, use_full_precision
-from surgery.comm.launch import RankError
-from surgery.comm.mesh import INFER, MeshLike
 from surgery.comm.world import is_joined, join_if_launched, position
+from surgery.launch.pool import RankError
+from surgery.mesh.mesh import INFER, MeshLike
 from surgery.registry.compose import resolve
 from surgery.rewrite.edits import Wrap
 from surgery.rewrite.history import all_steps
@@ -126,10 +126,6 @@ def watch(model: Any, watcher: Callable[..., Any]) -> None:
 
 def _on_rank(function: Callable[[Trial], Any], trial: Trial) -> tuple[Any, str | None]:
     use_full_precision()
-    if trial.device_type != "cpu":
-        device = current_device(trial.device_type)
-        as_module(trial.model).to(device)
-        trial = replace(trial, call=trial.fresh_call(lambda x: x if x.is_cpu else x.to(device)))
     try:
         return function(trial), None
     except Refusal as error:

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from surgery._files import PathLike
 from surgery.checkpoint.reading import Stored, list_tensors
-from surgery.checkpoint.state import listed, state_of
+from surgery.checkpoint.state import gather_digests, listed, ranks_sharing, state_of
 from surgery.comm.failure import failing_together
 from surgery.comm.group import Group
 from surgery.rewrite.paths import join
-from surgery.sharding.tensor import ShardedTensor
-from surgery.sharding.weights import cuts_of, install, obstacle
+from surgery.sharding.subclass import ShardedTensor, layouts_of
+from surgery.sharding.weights import install, obstacle
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -40,7 +40,7 @@ def load_checkpoint(
     world = Group.world()
     with torch.inference_mode(False), torch.no_grad(), ExitStack() as rollback:
         with failing_together(world):
-            sources = _match(model, list_tensors(Path(path)), path, allow_extra)
+            sources = _match(model, list_tensors(Path(path).expanduser()), path, allow_extra)
             target = None if device is None else torch.empty(0, device=device).device
             if target is not None and target.type == "meta":
                 raise ValueError("a checkpoint can't be loaded onto meta, which holds no values")
@@ -54,6 +54,7 @@ def load_checkpoint(
             for buffer in model.buffers():
                 if target not in (None, buffer.device):
                     _exchange(buffer, _local(buffer).to(target), rollback)
+        _check_same_values([stored[0] for stored in sources.values()], path, ranks_sharing(model), world)
         rollback.pop_all()
         for weight, part in overwrites:
             _local(weight).copy_(part)
@@ -79,6 +80,13 @@ def _match(
             f"{name} is {stored[name].shape} in the file and {tuple(weight.shape)} in the model"
             for name, weight in state.items()
             if name in stored and stored[name].shape != weight.shape
+        ],
+        "integers on one side and floats on the other, as if only one were quantised": [
+            f"{name} is {stored[name].dtype} in the file and {weight.dtype} in the model"
+            for name, weight in state.items()
+            if name in stored
+            and isinstance(weight, nn.Parameter)
+            and stored[name].is_integral == (weight.is_floating_point() or weight.is_complex())
         ],
     }
     if lines := [f"\n  {kind}: {listed(names)}" for kind, names in problems.items() if names]:
@@ -107,10 +115,27 @@ def _check_loadable(model: nn.Module, state: Mapping[str, Tensor]) -> None:
         )
 
 
+def _check_same_values(tensors: Sequence[Stored], path: PathLike, ranks: set[int], world: Group) -> None:
+    """``ranks`` may each have a copy of the checkpoint. Only then do they read all of it, to compare."""
+    with failing_together(world):
+        stats = {file.resolve(): file.stat() for file in dict.fromkeys(stored.file for stored in tensors)}
+    files = gather_digests([(file, stat.st_size, stat.st_mtime_ns) for file, stat in stats.items()], world)
+    others = [rank for rank in sorted(ranks) if files[rank] != files[world.rank]]
+    with failing_together(world):
+        checksums = [stored.checksum() for stored in tensors if others]
+    values = gather_digests(checksums, world)
+    with failing_together(world):
+        if others := [rank for rank in others if values[rank] != values[world.rank]]:
+            raise ValueError(
+                f"{path} has other values than the checkpoint on ranks {others}, which compute the same "
+                "model. Give them all the same checkpoint."
+            )
+
+
 def _read(weight: Tensor, stored: Sequence[Stored], device: torch.device) -> Tensor:
-    part = stored[0].read(cuts_of(weight), weight.dtype, device)
+    part = stored[0].read(layouts_of(weight), weight.dtype, device)
     for alias in stored[1:]:
-        if not _bits(alias.read(cuts_of(weight), weight.dtype, device)).equal(_bits(part)):
+        if not _bits(alias.read(layouts_of(weight), weight.dtype, device)).equal(_bits(part)):
             raise ValueError(
                 f"{stored[0].name} and {alias.name} are tied in the model, but differ in the checkpoint"
             )

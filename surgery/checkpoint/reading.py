@@ -1,5 +1,6 @@
 """Finding a checkpoint's files, and reading parts of its tensors."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,11 +12,14 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from surgery._digest import bytes_of, digest
 from surgery._files import read_json
 from surgery.checkpoint.state import listed
 from surgery.sharding.layout import Layout
 
 MAX_INDEX_BYTES = 64 << 20
+# A variant such as fp16 comes before or after "safetensors", and before or after "index".
+_INDEX = re.compile(r"(?!.*\.(bin|msgpack|h5)\.).*\.index(\.\w+)?\.json", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -25,16 +29,26 @@ class Stored:
     file: Path
     name: str
     shape: tuple[int, ...]
+    #: As safetensors spells it, such as BF16 or I8.
+    dtype: str
 
-    def read(self, cuts: Sequence[Layout], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """The part that ``cuts`` leave to this rank. Nothing else is read."""
+    @property
+    def is_integral(self) -> bool:
+        return self.dtype.startswith(("I", "U", "BOOL"))
+
+    def checksum(self) -> int:
+        with _opened(self.file) as file:
+            return digest(bytes_of(file.get_tensor(self.name)))
+
+    def read(self, layouts: Sequence[Layout], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """This rank's local shard under ``layouts``. Nothing else is read."""
         positions = [torch.arange(size, device="cpu") for size in self.shape]
-        for cut in cuts:
-            positions[cut.dim] = cut.at(0).take(positions[cut.dim])
+        for layout in layouts:
+            positions[layout.dim] = layout.at(0).take(positions[layout.dim])
         part = torch.empty([len(along) for along in positions], dtype=dtype, device=device)
         if part.numel():
             with _opened(self.file) as file:  # for this tensor only, so that its mapped pages are let go
-                if not cuts:
+                if not layouts:
                     return part.copy_(file.get_tensor(self.name))
                 for block in product(*map(_runs, positions)):
                     source, target = zip(*block)
@@ -45,7 +59,7 @@ class Stored:
 def list_tensors(path: Path) -> dict[str, Stored]:
     """What a safetensors file, an index of such files, or a folder with one of them holds."""
     path = _checkpoint_in(path) if path.is_dir() else path
-    if path.suffix != ".json":
+    if path.suffix.lower() != ".json":
         return _tensors_in(path)
     files = _weight_map(path)
     contents = {file: _tensors_in(path.parent / file) for file in dict.fromkeys(files.values())}
@@ -56,10 +70,10 @@ def list_tensors(path: Path) -> dict[str, Stored]:
 
 
 def _checkpoint_in(folder: Path) -> Path:
-    indexes = sorted(folder.glob("*.safetensors.index*.json"))
+    files = sorted(file for file in folder.iterdir() if not file.name.startswith("."))
+    indexes = [file for file in files if _INDEX.fullmatch(file.name)]
     indexed = {file for index in indexes for file in _weight_map(index).values()}
-    found = [*indexes, *(file for file in sorted(folder.glob("*.safetensors")) if file.name not in indexed)]
-    found = [file for file in found if not file.name.startswith(".")]
+    found = [*indexes, *(f for f in files if f.suffix.lower() == ".safetensors" and f.name not in indexed)]
     if not found:
         raise FileNotFoundError(f"{folder} has no *.safetensors file, and no other format is read")
     if len(found) > 1:
@@ -86,7 +100,8 @@ def _weight_map(index: Path) -> dict[str, str]:
 def _tensors_in(path: Path) -> dict[str, Stored]:
     with _opened(path) as file:
         names: list[str] = file.keys()
-        return {name: Stored(path, name, tuple(file.get_slice(name).get_shape())) for name in names}
+        slices = zip(names, map(file.get_slice, names))
+        return {name: Stored(path, name, tuple(x.get_shape()), x.get_dtype()) for name, x in slices}
 
 
 @contextmanager
@@ -101,7 +116,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _runs(positions: Tensor) -> list[tuple[slice, slice]]:
-    """For each stretch of consecutive positions: where it is in the whole, and where in the part."""
+    """For each stretch of consecutive positions: its slice of the stored tensor, and of the local shard."""
     starts = [0, *((positions.diff() != 1).nonzero().flatten() + 1).tolist()]
     return [
         (slice(int(positions[start]), int(positions[stop - 1]) + 1), slice(start, stop))

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from surgery._files import PathLike, replacing
-from surgery.checkpoint.state import check_same_model, listed, state_of
+from surgery.checkpoint.state import gather_digests, listed, ranks_sharing, state_of
 from surgery.comm.dtensor import is_dtensor
 from surgery.comm.failure import failing_together
 from surgery.comm.group import Group
-from surgery.sharding.tensor import whole
+from surgery.sharding.tensor import full_tensor
 
 _DTYPES = {
     torch.float64: "F64",
@@ -38,28 +38,40 @@ _DTYPES = {
 def save_checkpoint(model: nn.Module, path: PathLike) -> None:
     """Write the ``state_dict`` of ``model`` to one safetensors file, which the untouched model loads.
 
-    Every rank calls this, and rank 0 writes. Split weights are gathered one at a time. The file
-    appears when it is complete, so a failure leaves an earlier file at ``path`` as it was.
+    Every rank calls this, and each path is written by the first rank that names it. Split weights are
+    gathered one at a time. The file appears when it is complete, so a failure leaves an earlier one intact.
     """
     world = Group.world()
     with failing_together(world):
         # The widest dtypes come first, so that each tensor is aligned.
         state = dict(sorted(state_of(model).items(), key=lambda item: -item[1].element_size()))
-        header, target = _header(state), Path(path)
-    check_same_model(state, world)
+        header, target = _header(state), Path(path).expanduser().absolute()
+    targets = gather_digests(target, world)
+    same_file = [rank for rank, named in enumerate(targets) if named == targets[world.rank]]
+    _check_same_model(state, ranks_sharing(model).union(same_file), world)
 
     tensors = _gathered(state.values())
     with failing_together(world):
         try:
-            if world.rank == 0:
+            if world.rank == same_file[0]:
                 _write(target, header, tensors)
         finally:
             for _ in tensors:  # even after a failed write, the other ranks need this one in each gather
                 pass
 
 
+def _check_same_model(state: Mapping[str, Tensor], ranks: set[int], world: Group) -> None:
+    outline = [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in state.items()]
+    digests, first = gather_digests(outline, world), min(ranks)
+    with failing_together(world):
+        if others := [rank for rank in sorted(ranks) if digests[rank] != digests[first]]:
+            raise ValueError(
+                f"the keys, shapes or dtypes of the model on ranks {others} differ from those on rank {first}"
+            )
+
+
 def _header(state: Mapping[str, Tensor]) -> bytes:
-    """safetensors' own writer needs all tensors at once."""
+    """The start of a safetensors file. That library's own writer would need all tensors at once."""
     if sys.byteorder != "little":
         raise RuntimeError("save_checkpoint needs a little-endian machine")
     if empty := [name for name, tensor in state.items() if tensor.is_meta]:
@@ -83,7 +95,7 @@ def _header(state: Mapping[str, Tensor]) -> bytes:
 def _gathered(weights: Iterable[Tensor]) -> Iterator[Tensor]:
     for weight in weights:
         detached = weight.detach()
-        yield detached.full_tensor() if is_dtensor(weight) else whole(detached)  # type: ignore[attr-defined]
+        yield detached.full_tensor() if is_dtensor(weight) else full_tensor(detached)  # type: ignore[attr-defined]
 
 
 def _write(path: Path, header: bytes, tensors: Iterator[Tensor]) -> None:

@@ -1,11 +1,15 @@
-"""The tensors of a model that belong in a checkpoint."""
+"""The tensors of a model that belong in a checkpoint, and the ranks that must agree on them."""
 
 from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from surgery._digest import digest
 from surgery.comm.group import Group
-from surgery.comm.messages import digest, gather_numbers
+from surgery.comm.host import gather_numbers
+from surgery.comm.world import position
+from surgery.rewrite.history import all_steps
+from surgery.sharding.subclass import layouts_of
 
 _MOST_NAMES = 8
 
@@ -25,13 +29,22 @@ def state_of(model: nn.Module) -> dict[str, Tensor]:
     return state
 
 
-def check_same_model(state: dict[str, Tensor], group: Group) -> None:
-    outline = repr([(name, tuple(tensor.shape), tensor.dtype) for name, tensor in state.items()])
-    digests = gather_numbers([digest(outline.encode())], group)
-    if others := [rank for rank, own in zip(group.ranks, digests) if own != digests[0]]:
-        raise ValueError(
-            f"the keys, shapes or dtypes of the model on ranks {others} differ from those on rank 0"
+def ranks_sharing(model: nn.Module) -> set[int]:
+    """This rank, and those with which passes make it compute ``model``. Others have models of their own."""
+    rank, steps = position()[0], [step for _, step in all_steps(model) if step.applied.axes]
+    # A part of a rewritten model has no passes itself.
+    teams = [layout.group.ranks for weight in model.parameters() for layout in layouts_of(weight)]
+    for step in steps:
+        axes = dict.fromkeys(
+            axis for other in steps if other.mesh == step.mesh for axis in other.applied.axes
         )
+        teams += step.mesh.partition(*axes)
+    return {rank}.union(*(team for team in {*teams} if rank in team))
+
+
+def gather_digests(facts: object, group: Group) -> list[int]:
+    """A hash of how each rank's ``facts`` print."""
+    return [own for (own,) in gather_numbers([digest(ascii(facts).encode())], group)]
 
 
 def listed(names: Sequence[str]) -> str:

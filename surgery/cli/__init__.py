@@ -6,8 +6,8 @@ import sys
 from collections.abc import Sequence
 
 from surgery.cli import demo, passes, plan, verify
-from surgery.comm.launch import RankError
 from surgery.demo import InputError
+from surgery.launch.pool import RankError
 
 _COMMANDS = {
     "passes": passes,

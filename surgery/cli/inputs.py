@@ -9,6 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
+from surgery.analysis.planning.memory import is_small
 from surgery.cli import syntax
 from surgery.demo import InputError
 
@@ -16,8 +17,13 @@ from surgery.demo import InputError
 _INTEGERS_BELOW = 100
 
 
-def read_inputs(items: Sequence[str], dtype: torch.dtype) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Positional and keyword arguments. Floating-point tensors are in ``dtype`` unless they name theirs."""
+def read_inputs(
+    items: Sequence[str], dtype: torch.dtype, *, for_planning: bool = False
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Positional and keyword arguments. Floating-point tensors are in ``dtype`` unless they name theirs.
+
+    ``for_planning``, those whose values a plan would not keep are on the meta device.
+    """
     generator = torch.Generator().manual_seed(0)
     args: list[Any] = []
     kwargs: dict[str, Any] = {}
@@ -26,9 +32,9 @@ def read_inputs(items: Sequence[str], dtype: torch.dtype) -> tuple[tuple[Any, ..
         if not (equals and name.isidentifier()):
             name, text = "", item.strip()
         if text.lower().endswith(".safetensors"):
-            values = _from_file(Path(text).expanduser(), name, dtype)
+            values = _from_file(Path(text).expanduser(), name, dtype, for_planning)
         else:
-            values = {name: _from_text(text, dtype, generator)}
+            values = {name: _from_text(text, dtype, generator, for_planning)}
         for key, value in values.items():
             if key in kwargs:
                 raise InputError(f"the input {key!r} is given twice")
@@ -39,7 +45,7 @@ def read_inputs(items: Sequence[str], dtype: torch.dtype) -> tuple[tuple[Any, ..
     return tuple(args), kwargs
 
 
-def _from_text(text: str, dtype: torch.dtype, generator: torch.Generator) -> Any:
+def _from_text(text: str, dtype: torch.dtype, generator: torch.Generator, for_planning: bool) -> Any:
     if not isinstance(value := syntax.value(text), (str, list)):
         return value
     sizes, colon, kind = text.partition(":")
@@ -50,6 +56,8 @@ def _from_text(text: str, dtype: torch.dtype, generator: torch.Generator) -> Any
         )
     dtype = syntax.dtype(kind) if colon else dtype
     try:
+        if for_planning and not is_small(fake := torch.empty(shape, dtype=dtype, device="meta")):
+            return fake
         if dtype == torch.bool:
             return torch.ones(shape, dtype=dtype)
         if dtype.is_floating_point or dtype.is_complex:
@@ -59,12 +67,14 @@ def _from_text(text: str, dtype: torch.dtype, generator: torch.Generator) -> Any
         raise InputError(f"can't make the input {text!r}: {error}") from error
 
 
-def _from_file(path: Path, name: str, dtype: torch.dtype) -> dict[str, Tensor]:
+def _from_file(path: Path, name: str, dtype: torch.dtype, for_planning: bool) -> dict[str, Tensor]:
     """A file's only tensor is one argument. Several are keyword arguments, unless ``name`` picks one."""
     try:
         saved = load_file(path)
     except (OSError, SafetensorError) as error:
         raise InputError(f"can't read {str(path)!r} as a safetensors file: {error}") from error
+    if for_planning:  # the file is only mapped so far
+        saved = {key: x if is_small(x) else x.to("meta") for key, x in saved.items()}
     tensors = {key: x.to(dtype) if x.is_floating_point() else x for key, x in saved.items()}
     if len(tensors) == 1:
         return {name: next(iter(tensors.values()))}

@@ -71,7 +71,8 @@ def load(options: Namespace, *, weights: bool = True) -> Workload:
     if options.inputs:
         floats = (parameter.dtype for parameter in model.parameters() if parameter.is_floating_point())
         with blaming_the_input():
-            args, kwargs = read_inputs(options.inputs, options.dtype or next(floats, torch.float32))
+            dtype = options.dtype or next(floats, torch.float32)
+            args, kwargs = read_inputs(options.inputs, dtype, for_planning=not weights)
         call = ModelCall(options.method, args, kwargs)
     elif inputs is not None:
         call = ModelCall.of(_cast(inputs, options.dtype), None, options.method)

@@ -65,11 +65,21 @@ def _from_checkpoint(source: str, subfolder: str, dtype: torch.dtype, weights: b
     else:
         raise InputError(f"the config.json of {source!r} is neither diffusers' nor transformers'")
     if weights:
-        return cls.from_pretrained(source, subfolder=subfolder, use_safetensors=True, **precision)
+        variant = _variant(Path(source, subfolder))
+        return cls.from_pretrained(
+            source, subfolder=subfolder, use_safetensors=True, variant=variant, **precision
+        )
     if library.__name__ == "transformers":
         config = library.AutoConfig.from_pretrained(source, subfolder=subfolder, trust_remote_code=False)
     with torch.device("meta"):
         return nn.Module.to(getattr(cls, "from_config", cls)(config), dtype)
+
+
+def _variant(folder: Path) -> str | None:
+    """The name in the weights' files, such as fp16, if the folder has none without one."""
+    names = (re.sub(r"-\d+-of-\d+", "", file.name) for file in folder.glob("*.safetensors"))
+    matches = (re.fullmatch(r"(?:diffusion_pytorch_)?model(?:\.(\w+))?\.safetensors", name) for name in names)
+    return min((match[1] or "" for match in matches if match), default="") or None
 
 
 def _config(source: str, subfolder: str) -> Any:

@@ -5,6 +5,7 @@ import re
 import sys
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import redirect_stdout
+from dataclasses import fields
 from functools import partial
 from typing import Literal
 
@@ -28,6 +29,13 @@ def add_arguments(parser: ArgumentParser) -> None:
     add("--speed", type=partial(_amount, "FLOP", "400TFLOPS"), help="of one device, such as 400TFLOPS")
     add("--bandwidth", type=partial(_amount, "B", "50GB/s"), help="of its link, such as 50GB/s or 400Gbit/s")
     add("--latency", type=_duration, help="of a message (default: 5us)")
+    add("--call-time", type=_duration, help="of the host, for one torch call (default: 15us)")
+    add("--collective-time", type=_duration, help="of the host, to start a collective (default: 50us)")
+    add(
+        "--communicator-memory",
+        type=partial(_amount, "B", "400MB"),
+        help="of a process group (default: 400MB)",
+    )
 
 
 def run(options: Namespace) -> bool:
@@ -58,7 +66,7 @@ def run(options: Namespace) -> bool:
 
 def _hardware(options: Namespace) -> Hardware | None:
     names = "memory", "speed", "bandwidth"
-    given = {name: value for name in (*names, "latency") if (value := getattr(options, name)) is not None}
+    given = {f.name: value for f in fields(Hardware) if (value := getattr(options, f.name)) is not None}
     if not given:
         return None
     if missing := [f"--{name}" for name in names if name not in given]:

@@ -8,14 +8,14 @@ from contextlib import redirect_stdout
 
 from torch import Tensor, nn
 
+from surgery._device import accelerator_type, use_full_precision
 from surgery._tree import replace
 from surgery.analysis.trial import Refusal
 from surgery.analysis.verification.result import Verification
 from surgery.analysis.verification.verify import check_tolerance, verify
 from surgery.cli import loading, syntax
-from surgery.comm.device import accelerator_type, use_full_precision
-from surgery.comm.launch import RankError
 from surgery.demo import InputError
+from surgery.launch.pool import RankError
 
 
 def add_arguments(parser: ArgumentParser) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from surgery.comm.group import Group
-from surgery.comm.messages import gather_text
+from surgery.comm.host import gather_text
 
 # Another rank's error is raised as the first of these that it is an instance of.
 _KINDS = (FileNotFoundError, OSError, TypeError, ValueError, RuntimeError)

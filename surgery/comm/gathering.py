@@ -9,12 +9,12 @@ from torch import Tensor
 from surgery.comm.collectives import fetch
 from surgery.comm.failure import failing_together
 from surgery.comm.group import Group
-from surgery.comm.messages import gather_text
+from surgery.comm.host import gather_text
 
 
 def gather_to_first(tensor: Tensor, dim: int, group: Group) -> Tensor | None:
     """The ranks' tensors joined along ``dim`` in a new tensor on the first rank, and None on the others."""
-    if hasattr(tensor, "full_tensor"):  # the ranks' pieces are one tensor already
+    if hasattr(tensor, "full_tensor"):  # the ranks' shards are one tensor already
         full: Tensor = tensor.full_tensor().detach()
         return None if group.rank else full
     with failing_together(group):

@@ -2,41 +2,57 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from enum import IntEnum
+from enum import Enum
+from functools import cached_property
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from surgery._device import backend_sums
 from surgery._torch import group_timeout
-from surgery.comm.device import backend_sums, current_device
 from surgery.comm.simulation import simulation
 from surgery.comm.waiting import waiting_for
-from surgery.comm.world import join_if_launched, position, settings
+from surgery.comm.world import (
+    backends_of,
+    job_timeout,
+    join_if_launched,
+    new_process_group,
+    note_current_device,
+    position,
+    rank_device,
+    settings,
+)
 
 Ranks = tuple[int, ...]
 
 
-class Level(IntEnum):
-    """What a group cuts. A piece may be cut again by a group of a lower level."""
+class Role(Enum):
+    """What a group shards. The value is the level that it nests at, unless it is given another."""
 
+    #: Tokens or pixels. The two levels above are left for further spatial dims.
     POSITIONS = 0
-    POOL = 1
-    FEATURES = 2
-    BATCH = 3
-    MICROBATCH = 4
-    STAGE = 5
+    #: Weights that are stored in shards and gathered for each use, as in FSDP.
+    WEIGHTS = 3
+    FEATURES = 4
+    BATCH = 5
+    MICROBATCH = 6
+    STAGE = 7
 
 
 @dataclass(frozen=True)
 class Group:
-    """``ranks`` are global; ``rank`` is this process's index among them."""
+    """``ranks`` are global; ``rank`` is this process's index among them.
+
+    A local shard may be sharded again by a group of a lower ``level``. Those of level 0 are plain tensors.
+    """
 
     ranks: Ranks
     rank: int
     handle: Any = field(default=None, compare=False, repr=False)
-    level: Level = Level.POSITIONS
+    role: Role = Role.POSITIONS
+    level: int = 0
 
     @property
     def size(self) -> int:
@@ -45,19 +61,19 @@ class Group:
     @property
     def takes_turns(self) -> bool:
         """Whether its members are this one rank at different times, which can't talk to each other."""
-        return self.level is Level.MICROBATCH
+        return self.role is Role.MICROBATCH
 
-    def at_level(self, level: Level) -> "Group":
-        return replace(self, level=level)
+    def with_role(self, role: Role) -> "Group":
+        return replace(self, role=role, level=role.value)
 
     def encloses(self, inner: "Group") -> bool:
-        """Whether ``inner`` can cut this group's pieces: all its members must hold the same one."""
+        """Whether ``inner`` can shard this group's local shards: all its members must hold the same one."""
         return self.level > inner.level and len({*self.ranks} & {*inner.ranks}) == 1
 
     @staticmethod
     def turn(index: int, count: int, error: Callable[[str], Exception]) -> "Group":
         """One of ``count`` micro-batches. ``error`` makes the exception for an attempt to reach another."""
-        return Group((position()[0],) * count, index, error, Level.MICROBATCH)
+        return Group((position()[0],) * count, index, error).with_role(Role.MICROBATCH)
 
     @staticmethod
     def alone() -> "Group":
@@ -88,7 +104,7 @@ class Group:
         The process groups are separate from the user's, whose collectives may then interleave freely.
         So are those of different ``channel``s.
         """
-        me, world_size = position()
+        me = position()[0]
         parts = tuple(tuple(sorted(part)) for part in partition)
         mine = next(part for part in parts if me in part)
         if len(mine) == 1:
@@ -97,19 +113,19 @@ class Group:
             return Group(mine, mine.index(me), simulated.process_group(mine))
         made = settings().own_groups
         if (channel, parts) not in made:
-            wire = _wire_device(None, torch.device("cpu"))
-            timeout = settings().timeout or group_timeout(dist.group.WORLD, wire)
+            note_current_device()
             with waiting_for(mine, "making a process group"):
-                if sum(map(len, parts)) == world_size:
-                    handle, _ = dist.new_subgroups_by_enumeration(list(map(list, parts)), timeout=timeout)
-                else:
-                    handle = dist.new_group(list(mine), timeout=timeout, use_local_synchronization=True)
-            made[channel, parts] = handle
+                made[channel, parts] = new_process_group(parts, job_timeout())
         return Group(mine, mine.index(me), made[channel, parts])
+
+    @cached_property
+    def backends(self) -> dict[str, str]:
+        """By device type."""
+        return backends_of(self.handle)
 
     @property
     def has_gloo(self) -> bool:
-        return not self.takes_turns and _backends(self.handle).get("cpu") == "gloo"
+        return not self.takes_turns and self.backends.get("cpu") == "gloo"
 
     def wait(self, work: Any, message: torch.Tensor) -> None:
         """For a send or a receive. Left to itself, gloo would ignore a timeout that was set later."""
@@ -120,11 +136,13 @@ class Group:
 
     def wire_device(self, device: torch.device) -> torch.device:
         """Where a tensor on ``device`` has to be for this group to send it."""
-        return _wire_device(self.handle, device)
+        if self.backends.get(device.type, "gloo") != "gloo":
+            return device
+        return rank_device("cpu" if "cpu" in self.backends else next(iter(self.backends)))
 
     def can_sum(self, tensor: torch.Tensor) -> bool:
         """Whether the backend that would carry ``tensor`` can reduce its dtype."""
-        return backend_sums(_backends(self.handle)[self.wire_device(tensor.device).type], tensor.dtype)
+        return backend_sums(self.backends[self.wire_device(tensor.device).type], tensor.dtype)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Group":
         return self
@@ -136,15 +154,3 @@ class Group:
                 "save its state_dict(), or call surgery.undo(model) first"
             )
         return Group.alone, ()
-
-
-def _backends(handle: Any) -> dict[str, str]:
-    """By device type."""
-    return dict(pair.split(":") for pair in dist.get_backend_config(handle).split(","))
-
-
-def _wire_device(handle: Any, device: torch.device) -> torch.device:
-    backends = _backends(handle)
-    if device.type in backends and backends[device.type] != "gloo":
-        return device
-    return current_device("cpu" if "cpu" in backends else next(iter(backends)))

@@ -20,14 +20,21 @@ class Simulation:
     """Rank ``rank`` of ``world_size``. Its process groups send nothing, and count what they would.
 
     Args:
-        counts: Gets ``bytes_sent``, ``bytes_received``, ``messages_sent`` and ``messages_received``.
+        counts: Gets ``collectives``, and ``bytes_`` and ``messages_``, each ``sent`` and ``received``.
         receive: Called with each tensor that another rank would have written to.
+        device_type: Its tensors are sent from where they are, and not by way of the host.
     """
 
     def __init__(
-        self, rank: int, world_size: int, counts: Counter[str], receive: Callable[[Tensor], None]
+        self,
+        rank: int,
+        world_size: int,
+        counts: Counter[str],
+        receive: Callable[[Tensor], None],
+        device_type: str = "cpu",
     ) -> None:
         self.rank, self.world_size, self.counts, self.receive = rank, world_size, counts, receive
+        self._backends = ",".join(f"{kind}:simulated" for kind in dict.fromkeys(["cpu", device_type]))
         self._groups: dict[tuple[int, ...], _ProcessGroup] = {}
         self._cleanup = ExitStack()
 
@@ -38,10 +45,15 @@ class Simulation:
             self._cleanup.callback(_current.reset, _current.set(self))
             yield
 
+    @property
+    def communicators(self) -> int:
+        """How many process groups this rank has made."""
+        return len(self._groups)
+
     def process_group(self, ranks: tuple[int, ...]) -> Any:
         if ranks not in self._groups:
             group = self._groups[ranks] = _ProcessGroup(self, ranks.index(self.rank), len(ranks))
-            self._cleanup.callback(register_group(group, ranks, "cpu:simulated"))
+            self._cleanup.callback(register_group(group, ranks, self._backends))
         return self._groups[ranks]
 
 
@@ -86,6 +98,19 @@ class _ProcessGroup:
         self._count(shares, shares)
         return _Done(tensors)
 
+    def all_gather_single(self, inbox: Tensor, outbox: Tensor, _: Any) -> _Done:
+        return self._once_round(inbox, outbox, outbox.nbytes)
+
+    def reduce_scatter_single(self, inbox: Tensor, outbox: Tensor, _: Any) -> _Done:
+        return self._once_round(inbox, outbox, inbox.nbytes)
+
+    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # in earlier releases
+
+    def _once_round(self, inbox: Tensor, outbox: Tensor, shard_bytes: int) -> _Done:
+        self._world.receive(inbox)
+        self._count(*[[shard_bytes] * (self._size - 1)] * 2)
+        return _Done([inbox, outbox])
+
     def broadcast(self, tensors: list[Tensor], options: Any) -> _Done:
         """As one message, since the backends relay it."""
         return self.send(tensors) if options.rootRank == self._rank else self.recv(tensors)
@@ -108,6 +133,7 @@ class _ProcessGroup:
         return [count * row_bytes for rank, count in enumerate(rows) if count and rank != self._rank]
 
     def _count(self, sent: Sequence[int], received: Sequence[int]) -> None:
+        self._world.counts["collectives"] += 1
         for direction, sizes in ("sent", sent), ("received", received):
             self._world.counts[f"bytes_{direction}"] += sum(sizes)
             self._world.counts[f"messages_{direction}"] += sum(map(bool, sizes))

@@ -1,62 +1,101 @@
-"""The backend's collectives on contiguous buffers, and the operators that stand for them in a graph."""
+"""The backend's own collectives, on contiguous buffers whose sizes every rank knows. No gradients.
+
+They are looked up on ``torch.distributed`` for each call, because torch_npu replaces some of them.
+"""
 
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from surgery._torch.compiler import collective_operator, is_tracing, process_group_named
 from surgery.comm.group import Group
 from surgery.comm.waiting import waiting_for
+from surgery.comm.world import settings
+
+#: A buffer, and the index in the group of the rank that it goes to or comes from.
+Message = tuple[int, Tensor]
+
+_HALF = (torch.bfloat16, torch.float16)
+# gloo, NCCL and HCCL all move these. Any other dtype travels as bytes.
+_MOVED = frozenset({*_HALF, torch.float32, torch.int32, torch.int64, torch.uint8})
+# The second of each pair is the name in earlier releases of torch.
+ALL_GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
+REDUCE_SCATTER = (
+    "reduce_scatter_single" if hasattr(dist, "reduce_scatter_single") else "reduce_scatter_tensor"
+)
+
+_connected: WeakKeyDictionary[object, set[torch.device]] = WeakKeyDictionary()
 
 
-def start_all_to_all(
-    outbox: Tensor, outgoing: Sequence[int], incoming: Sequence[int], group: Group
-) -> Callable[[], Tensor]:
-    """Start sending ``outgoing[r]`` elements to each rank ``r``. The function waits, and gives what came."""
-    if is_tracing():
-        received: Tensor = _all_to_all_operator()(outbox, outgoing, incoming, group.handle.group_name)
-        return lambda: received
-    return _start_all_to_all(outbox, outgoing, incoming, group)
+def all_to_all(inbox: Tensor, outbox: Tensor, incoming: list[int], outgoing: list[int], group: Group) -> None:
+    """Send ``outgoing[r]`` elements to each rank ``r``, and receive ``incoming[r]``."""
+    wire = group.wire_device(inbox.device)
+    landing = _landing(inbox, wire)
+    if inbox.dtype not in _MOVED:
+        size = inbox.element_size()
+        incoming, outgoing = [n * size for n in incoming], [n * size for n in outgoing]
+    with waiting_for(group.ranks, "an exchange"):
+        dist.all_to_all_single(_movable(landing), _departing(outbox, wire), incoming, outgoing, group.handle)
+    _deliver(landing, inbox)
 
 
-def _start_all_to_all(
-    outbox: Tensor, outgoing: Sequence[int], incoming: Sequence[int], group: Group
-) -> Callable[[], Tensor]:
-    inbox, size = outbox.new_empty(sum(incoming)), outbox.element_size()
-    work = dist.all_to_all_single(
-        as_bytes(inbox),
-        as_bytes(outbox),
-        [count * size for count in incoming],
-        [count * size for count in outgoing],
-        group=group.handle,
-        async_op=True,
-    )
+def all_gather(inbox: Tensor, outbox: Tensor, group: Group) -> None:
+    wire = group.wire_device(inbox.device)
+    landing = _landing(inbox, wire)
+    with waiting_for(group.ranks, "an all-gather"):
+        getattr(dist, ALL_GATHER)(_movable(landing), _departing(outbox, wire), group=group.handle)
+    _deliver(landing, inbox)
 
-    def wait() -> Tensor:
-        assert work is not None
-        with waiting_for(group.ranks, "an exchange"):
-            work.wait()
-        return inbox
+
+def reduce_scatter(inbox: Tensor, outbox: Tensor, group: Group) -> None:
+    """The backend must be able to sum the dtype."""
+    outbox = _summand(outbox, group)
+    same = (outbox.device, outbox.dtype) == (inbox.device, inbox.dtype)
+    landing = inbox if same else outbox.new_empty(inbox.shape)
+    with waiting_for(group.ranks, "a reduce-scatter"):
+        getattr(dist, REDUCE_SCATTER)(_real(landing).view(-1), _real(outbox).view(-1), group=group.handle)
+    _deliver(landing, inbox)
+
+
+def all_reduce(buffer: Tensor, group: Group) -> None:
+    """Sum in place. The backend must be able to sum the dtype."""
+    total = _summand(buffer, group)
+    with waiting_for(group.ranks, "a sum"):
+        dist.all_reduce(_real(total), group=group.handle)
+    _deliver(total, buffer)
+
+
+def start_send_recv(
+    sends: Sequence[Message], receives: Sequence[Message], device: torch.device, group: Group
+) -> Callable[[], None]:
+    """Start some sends and receives as one batch, and return a function that waits for them.
+
+    Every rank of the group calls this, but waits only for its own peers.
+    """
+    wire, handle, ranks = group.wire_device(device), group.handle, group.ranks
+    landings = [(peer, _landing(inbox, wire)) for peer, inbox in receives]
+    batch = [
+        *((dist.irecv, _movable(landing), ranks[peer]) for peer, landing in landings),
+        *((dist.isend, _departing(outbox, wire), ranks[peer]) for peer, outbox in sends),
+    ]
+    peers = list({rank: None for _, _, rank in batch})
+    with waiting_for(peers, "an exchange"):
+        if group.backends[wire.type] in ("gloo", "simulated"):  # they have no batches
+            works = [start(buffer, rank, handle) for start, buffer, rank in batch]
+        else:
+            _connect(group, wire)
+            works = batch and dist.batch_isend_irecv([dist.P2POp(*message, handle) for message in batch])  # type: ignore[assignment]
+
+    def wait() -> None:
+        with waiting_for(peers, "an exchange"):
+            for work in works:
+                group.wait(work, batch[0][1])
+        for (_, landing), (_, inbox) in zip(landings, receives):
+            _deliver(landing, inbox)
 
     return wait
-
-
-def summed_in_place(buffer: Tensor, group: Group) -> Tensor:
-    """The sum over the ranks. ``buffer`` is used up."""
-    if is_tracing():
-        total: Tensor = _all_reduce_operator()(buffer, group.handle.group_name)
-        return total
-    return _sum_in_place(buffer, group)
-
-
-def _sum_in_place(buffer: Tensor, group: Group) -> Tensor:
-    with waiting_for(group.ranks, "a sum"):
-        dist.all_reduce(torch.view_as_real(buffer) if buffer.is_complex() else buffer, group=group.handle)
-    return buffer
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -64,20 +103,34 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # one element may have any stride
 
 
-@cache
-def _all_to_all_operator() -> Any:
-    def all_to_all(outbox: Tensor, outgoing: Sequence[int], incoming: Sequence[int], group: str) -> Tensor:
-        return _start_all_to_all(outbox, outgoing, incoming, Group.of(process_group_named(group)))()
-
-    return collective_operator(
-        "surgery::all_to_all", all_to_all, lambda x, _, sizes, __: x.new_empty(sum(sizes))
-    )
+def _connect(group: Group, device: torch.device) -> None:
+    """NCCL needs every member in a group's first call, and a batch may leave some out."""
+    if device not in (devices := _connected.setdefault(group.handle, set())):
+        all_reduce(torch.zeros(1, dtype=torch.float32, device=device), group)
+        devices.add(device)
 
 
-@cache
-def _all_reduce_operator() -> Any:
-    def all_reduce(local: Tensor, group: str) -> Tensor:
-        buffer = local.clone(memory_format=torch.contiguous_format)
-        return _sum_in_place(buffer, Group.of(process_group_named(group)))
+def _movable(buffer: Tensor) -> Tensor:
+    return buffer if buffer.dtype in _MOVED and not buffer.is_neg() else as_bytes(buffer)
 
-    return collective_operator("surgery::all_reduce", all_reduce, lambda x, _: x.new_empty(x.shape))
+
+def _departing(outbox: Tensor, wire: torch.device) -> Tensor:
+    return _movable(outbox if outbox.device == wire else outbox.to(wire))
+
+
+def _landing(inbox: Tensor, wire: torch.device) -> Tensor:
+    return inbox if inbox.device == wire else torch.empty_like(inbox, device=wire)
+
+
+def _deliver(landing: Tensor, inbox: Tensor) -> None:
+    if landing is not inbox:
+        inbox.copy_(landing)
+
+
+def _summand(buffer: Tensor, group: Group) -> Tensor:
+    dtype = torch.float32 if buffer.dtype in _HALF and settings().float32_sums else buffer.dtype
+    return buffer.resolve_conj().resolve_neg().to(group.wire_device(buffer.device), dtype)
+
+
+def _real(buffer: Tensor) -> Tensor:
+    return torch.view_as_real(buffer) if buffer.is_complex() else buffer

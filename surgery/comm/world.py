@@ -3,6 +3,7 @@
 import atexit
 import os
 import warnings
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -11,25 +12,47 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.distributed as dist
 
+from surgery._device import (
+    accelerator_type,
+    backend_for,
+    current_device,
+    device_count,
+    device_identity,
+    select_device,
+)
 from surgery._torch import group_timeout
-from surgery.comm.device import backend_for, select_device
 from surgery.comm.simulation import simulation
 
 MOST_RANKS = 1 << 17
 _LONGEST_TIMEOUT = timedelta(days=36500)
+
+GLOO_ADVICE = (
+    "the ranks have met, but gloo can't connect them. It listens on the address of each machine's hostname, "
+    "which fails between machines if that is a loopback address. Set GLOO_SOCKET_IFNAME on every rank to "
+    "the network interface that reaches the others, such as eth0."
+)
 
 
 @dataclass
 class Settings:
     """What lasts as long as the job's default process group. Groups are reused, never multiplied."""
 
+    #: The device that ``init`` chose.
     device: torch.device | None = None
+    #: By type, the accelerators that this rank has been seen to work on.
+    seen_devices: dict[str, torch.device] = field(default_factory=dict)
     timeout: timedelta | None = None
     debug: bool = False
+    float32_sums: bool = False
     #: The passes' process groups, by channel and partition.
     own_groups: dict[Any, "dist.ProcessGroup"] = field(default_factory=dict)
     #: Those that were made for the user, by their ranks.
     lent_groups: dict[tuple[int, ...], "dist.ProcessGroup"] = field(default_factory=dict)
+    #: The connections between hosts, by their ranks.
+    host_groups: dict[tuple[int, ...], Any] = field(default_factory=dict)
+
+    def note_devices(self, devices: Iterable[torch.device]) -> None:
+        self.seen_devices.update((device.type, device) for device in devices if device.index is not None)
 
 
 _settings: WeakKeyDictionary[Any, Settings] = WeakKeyDictionary()
@@ -45,6 +68,7 @@ def init(
     backend: str | None = None,
     timeout: float | timedelta | None = None,
     debug: bool | None = None,
+    float32_sums: bool | None = None,
 ) -> torch.device:
     """Join the job, and return this rank's device.
 
@@ -57,16 +81,18 @@ def init(
         local_rank: This process's number on its machine. Default: ``LOCAL_RANK``, else ``rank``.
         init_method: Where the ranks meet, as in ``init_process_group``. Default: ``MASTER_ADDR``
             and ``MASTER_PORT``.
-        device: A device or a device type. Default: that of an earlier call in this job, else CUDA, else
-            NPU, else CPU, by local rank.
+        device: A device or a device type. Default: that of an earlier call in this job, else NPU, else
+            CUDA, else CPU, by local rank.
         backend: Default: NCCL for CUDA, HCCL for NPU, gloo for the host.
         timeout: How long a collective waits for the other ranks; a number is in seconds. In a job that
             is joined already, it is set on the passes' own process groups.
         debug: Have ``apply_passes`` and each call compare the values of the ranks' weights and inputs.
+        float32_sums: Sum half-precision tensors over the ranks in float32, at twice the bytes.
     """
     timeout = None if timeout is None else as_timeout(timeout)
-    if not isinstance(debug, bool | None):
-        raise TypeError(f"debug must be True or False, not {debug!r}")
+    for name, flag in ("debug", debug), ("float32_sums", float32_sums):
+        if not isinstance(flag, bool | None):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
     if is_joined():
         rank, world_size = position()
     world_size = _setting(world_size, "WORLD_SIZE", 1)
@@ -79,13 +105,7 @@ def init(
         device = settings().device
     chosen = select_device(device, _setting(local_rank, "LOCAL_RANK", rank))
     if not is_joined() and (world_size > 1 or init_method is not None):
-        dist.init_process_group(
-            backend or backend_for(chosen, _setting(None, "LOCAL_WORLD_SIZE", 1)),
-            init_method=init_method,
-            rank=rank,
-            world_size=world_size,
-            timeout=timeout,
-        )
+        _join(backend, chosen, init_method, rank, world_size, timeout)
         atexit.unregister(leave)
         atexit.register(leave)
     current = settings()
@@ -99,7 +119,44 @@ def init(
                 warnings.warn(f"a process group that exists already keeps its timeout: {error}", stacklevel=2)
     if debug is not None:
         current.debug = debug
+    if float32_sums is not None:
+        current.float32_sums = float32_sums
     return chosen
+
+
+def _join(
+    backend: str | None,
+    device: torch.device,
+    init_method: str | None,
+    rank: int,
+    world_size: int,
+    timeout: timedelta | None,
+) -> None:
+    """Make the default process group. NCCL and HCCL refuse two ranks on one device, so those get gloo."""
+    store = None
+    if backend is None and device.type != "cpu" and _setting(None, "LOCAL_WORLD_SIZE", 1) > device_count():
+        # Either ranks share devices, or the launcher shows each rank only its own.
+        options = {"timeout": timeout} if timeout else {}
+        store, *_ = next(dist.rendezvous(init_method or "env://", rank, world_size, **options))
+        store, init_method = dist.PrefixStore("surgery", store), None
+        store.set(f"device {rank}", device_identity(device))
+        if len({*store.multi_get([f"device {other}" for other in range(world_size)])}) < world_size:
+            backend = "gloo"
+        if backend and rank == 0:
+            warnings.warn(
+                "several ranks share a device, so their tensors travel through the host over gloo, which is "
+                "slow. For full speed, start one rank for each device.",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+    try:
+        dist.init_process_group(
+            backend or backend_for(device), init_method, timeout, world_size, rank, store=store
+        )
+    except RuntimeError as error:
+        if "connectFullMesh" in str(error):
+            raise RuntimeError(f"{GLOO_ADVICE} ({error})") from error
+        raise
 
 
 def as_timeout(timeout: object) -> timedelta:
@@ -113,7 +170,44 @@ def settings() -> Settings:
     """Without a job, there is nothing to set."""
     if simulation() or not is_joined():
         return Settings()
-    return _settings.setdefault(dist.group.WORLD, Settings())
+    return _settings.get(dist.group.WORLD) or _settings.setdefault(dist.group.WORLD, Settings())
+
+
+def job_timeout() -> timedelta:
+    """How long the passes wait for another rank."""
+    return settings().timeout or _default_timeout()
+
+
+def _default_timeout() -> timedelta:
+    device = torch.device(next(iter(backends_of(None))))
+    return group_timeout(dist.group.WORLD, device) or dist.default_pg_timeout
+
+
+def backends_of(process_group: Any) -> dict[str, str]:
+    """By device type. None stands for the default process group."""
+    return dict(pair.split(":") for pair in dist.get_backend_config(process_group).split(","))
+
+
+def note_current_device() -> None:
+    """Remember the device that this thread was set to. An index of 0 may be a mere default."""
+    kind = accelerator_type()
+    if (
+        is_joined()
+        and backends_of(None).get(kind, "gloo") != "gloo"
+        and (device := current_device(kind)).index
+    ):
+        settings().note_devices([device])
+
+
+def rank_device(device_type: str) -> torch.device:
+    """This rank's device of that type. A new thread's current device is the first, whatever the rank."""
+    if device_type in ("cpu", "meta"):
+        return torch.device(device_type)
+    job, bound = settings(), getattr(dist.group.WORLD, "bound_device_id", None)
+    for device in job.device, bound, job.seen_devices.get(device_type):
+        if device is not None and device.type == device_type:
+            return device
+    return current_device(device_type)
 
 
 def join_if_launched() -> None:
@@ -124,11 +218,17 @@ def join_if_launched() -> None:
 
 def leave() -> None:
     if is_joined():
+        _settings.pop(dist.group.WORLD, None)
         dist.destroy_process_group()
 
 
 def is_joined() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+def has_peers() -> bool:
+    """Whether the job's other ranks exist, unlike those of a simulation or of torch's fake backend."""
+    return not simulation() and is_joined() and dist.get_backend() != "fake"
 
 
 def position() -> tuple[int, int]:
@@ -159,9 +259,26 @@ def group_for_user(ranks: tuple[int, ...]) -> "dist.ProcessGroup | None":
         return dist.group.WORLD
     lent = settings().lent_groups
     if ranks not in lent:
-        timeout = group_timeout(dist.group.WORLD, torch.device("cpu"))
-        lent[ranks] = dist.new_group(list(ranks), timeout=timeout, use_local_synchronization=True)
+        lent[ranks] = new_process_group([ranks], _default_timeout())
     return lent[ranks]
+
+
+def new_process_group(parts: Sequence[Sequence[int]], timeout: timedelta) -> "dist.ProcessGroup":
+    """A new process group of the part that this rank is in. Only the ranks in ``parts`` make this call."""
+    world = dist.group.WORLD
+    assert world is not None
+    if sum(map(len, parts)) == world.size():
+        group: dist.ProcessGroup
+        group, _ = dist.new_subgroups_by_enumeration(list(map(list, parts)), timeout=timeout)
+        return group
+    # While the default group is bound to a device, a new one is split off it, which needs all its ranks.
+    mine = next(part for part in parts if world.rank() in part)
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        group = dist.new_group(list(mine), timeout, use_local_synchronization=True, device_id=bound)
+    finally:
+        world.bound_device_id = bound
+    return group
 
 
 def _setting(given: int | None, variable: str, default: int | None) -> int:

@@ -10,9 +10,9 @@ from torch import Tensor
 from surgery._torch.compiler import uncompiled
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
-from surgery.sharding.pieces import cut_evenly
+from surgery.sharding.entry import shard_evenly
 from surgery.sharding.region import Boundary, active_group, call_with_stand_ins
-from surgery.sharding.tensor import Proxy
+from surgery.sharding.subclass import Proxy
 
 #: The region's name. Its group spans the mesh axes ``data`` and ``cfg``.
 AXIS = "batch"
@@ -22,7 +22,7 @@ AXIS = "batch"
 class Batch:
     """Finds the arguments that hold a method's batch along ``dim``.
 
-    A wrong guess costs no exactness: a sharded tensor computes as the whole one, however it is cut.
+    A wrong guess costs no exactness: a sharded tensor computes as the whole one, however it is sharded.
     """
 
     dim: int
@@ -49,9 +49,9 @@ class Batch:
         group: Group,
         context: Context,
     ) -> Any:
-        """Call ``method`` with the batch cut over ``group``."""
+        """Call ``method`` with the batch sharded over ``group``."""
         found = self.find(args, kwargs) if group.size > 1 else []
-        pairs = [(x, cut) for x in found if (cut := cut_evenly(x, group, self.dim, context)) is not x]
+        pairs = [(x, new) for x in found if (new := shard_evenly(x, group, self.dim, context)) is not x]
         return call_with_stand_ins(method, args, kwargs, pairs)
 
 

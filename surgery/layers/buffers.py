@@ -11,16 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from surgery._meta import infer
+from surgery._meta import dense_meta
 from surgery._torch.compiler import compiling_the_method, without_compiler
 from surgery._tree import operands
 from surgery.comm.group import Group
 from surgery.layers.conv import AXIS, Sharding
 from surgery.sharding.layout import Layout
 from surgery.sharding.region import active_group
-from surgery.sharding.tensor import Proxy, ShardedTensor, wrap
+from surgery.sharding.subclass import Proxy, ShardedTensor
+from surgery.sharding.tensor import wrap
 
-# Each with the function that makes the piece.
+# Each with the function that makes the local shard.
 _FACTORIES: dict[Any, Callable[..., Tensor]] = {
     torch.empty: torch.empty,
     torch.zeros: torch.zeros,
@@ -48,9 +49,9 @@ def _filling_methods(cls: type) -> list[str]:
 
 @dataclass(frozen=True)
 class ShardBuffers:
-    """A wrapper for a method of ``owner``, which cuts the blank tensors that it creates.
+    """A wrapper for a method of ``owner``, which shards the blank tensors that it creates.
 
-    A plain one could only take a sharded result by gathering it. Those are cut that have the device and
+    A plain one could only take a sharded result by gathering it. Those are sharded that have the device and
     the number of dims of the method's first tensor argument. In a compiled method they stay plain.
     """
 
@@ -69,14 +70,14 @@ class ShardBuffers:
         x, group = next(operands(args, kwargs), None), active_group(AXIS)
         if group is None or group.size == 1 or x is None or x.ndim < 4 or isinstance(x, Proxy):
             return method(*args, **kwargs)
-        if isinstance(x, ShardedTensor) and x.cut.group.level:
+        if isinstance(x, ShardedTensor) and x.group.level:
             return method(*args, **kwargs)
-        with _Cutting(self, group, x.ndim, x.device):
+        with _ShardingBlanks(self, group, x.ndim, x.device):
             return method(*args, **kwargs)
 
 
 @dataclass
-class _Cutting(TorchFunctionMode):
+class _ShardingBlanks(TorchFunctionMode):
     wrapper: ShardBuffers
     group: Group
     ndim: int
@@ -107,5 +108,5 @@ class _Cutting(TorchFunctionMode):
         local = _FACTORIES[func](layout.local_shape(size), **kwargs)
         if local.device != self.device:
             return None
-        like = infer(torch.empty, (size,), {"device": torch.device("meta")})
+        like = dense_meta(tuple(size), local.dtype)
         return wrap(local, layout, like, sharding.context)

@@ -1,6 +1,7 @@
 """Convolutions that shard their input."""
 
 import copy
+import copyreg
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,10 +15,8 @@ from surgery._torch import HOOK_ATTRIBUTES, MEMBER_ATTRIBUTES
 from surgery._torch.compiler import compiling_the_method, only_inlined
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
-from surgery.sharding.layout import Layout
+from surgery.sharding.entry import shard_image
 from surgery.sharding.region import Boundary, active_group, open_regions
-from surgery.sharding.rules.convolution import keeps_layout
-from surgery.sharding.tensor import DistributedTensor, Proxy, ShardedTensor, on_local, shard
 
 AXIS = "width"
 
@@ -37,40 +36,15 @@ def spatial_dim(dim: str | int) -> int:
 
 @dataclass(frozen=True)
 class Sharding:
-    """How a convolution cuts its input. Without a group it uses all ranks."""
+    """How a convolution shards its input. Without a group it uses all ranks."""
 
     dim: int
     group: Group | None = None
     context: Context = field(default_factory=partial(Context, defers=True))
 
-    def apply(self, x: Tensor, spatial_dims: int) -> Tensor:
-        """``x`` cut for a convolution. It stays as it is if that will do, or if there is nothing to cut."""
-        if isinstance(x, DistributedTensor):
-            x = x.settled()
-        if isinstance(x, ShardedTensor) and x.cut.group.level:
-            group = active_group(AXIS)
-            encloses = group is not None and x.cut.group.encloses(group)
-            return on_local(partial(self.apply, spatial_dims=spatial_dims), x) if encloses else x
-        cut = x.cut if isinstance(x, ShardedTensor) and x.cut.group.size > 1 else None
-        group = cut.group if cut else active_group(AXIS)
-        if (
-            group is None
-            or group.size == 1
-            or isinstance(x, Proxy)
-            or x.ndim <= spatial_dims
-            or not x.numel()
-        ):
-            return x
-        dim = x.ndim + self.dim
-        if cut and keeps_layout(cut, x.ndim - spatial_dims) and (cut.dim == dim or len(cut.holders) > 1):
-            return x
-        if not cut and x.size(dim) == 1:
-            return x
-        return shard(x, Layout.even(group, dim, x.size(dim)), self.context)
-
 
 class PatchConv(nn.Module):
-    """Goes before a convolution's class: cuts the input, then runs that class's own ``forward``."""
+    """Goes before a convolution's class: shards the input, then runs that class's own ``forward``."""
 
     sharding: Sharding
     kernel_size: tuple[int, ...]
@@ -121,36 +95,37 @@ class PatchConv3d(PatchConv, nn.Conv3d):
 
 
 def _run_traced(conv: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    from surgery.layers.in_graph import cut_for_convolution
+    from surgery.layers.in_graph import shard_image_in_graph
 
     if AXIS not in open_regions():
         return NotImplemented
     sharding, ranks = conv.sharding, open_regions()[AXIS].group.ranks
-    options = sharding.dim, len(conv.kernel_size), id(sharding.context), ranks
-    return _with_first_tensor(lambda x: cut_for_convolution(x, *options), forward, args, kwargs)
+    options = AXIS, sharding.dim, len(conv.kernel_size), id(sharding.context), ranks
+    return _with_first_tensor(lambda x: shard_image_in_graph(x, *options), forward, args, kwargs)
 
 
 @compiling_the_method(_run_traced)
 def run_sharded(conv: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call ``forward`` with its first tensor argument cut as ``conv`` wants it."""
+    """Call ``forward`` with its first tensor argument sharded as ``conv`` wants it."""
     sharding = conv.sharding
     if AXIS not in open_regions():
         group = active_group(AXIS) or sharding.group or Group.world()
         boundary = Boundary(AXIS, group, type(conv).__name__, conv)
         return boundary(partial(run_sharded, conv, forward), *args, **kwargs)
-    return _with_first_tensor(lambda x: sharding.apply(x, len(conv.kernel_size)), forward, args, kwargs)
+    options = open_regions()[AXIS].group, sharding.dim, len(conv.kernel_size), sharding.context
+    return _with_first_tensor(lambda x: shard_image(x, *options), forward, args, kwargs)
 
 
 def _with_first_tensor(
-    cut: Callable[[Tensor], Tensor],
+    shard: Callable[[Tensor], Tensor],
     forward: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
     if args and isinstance(args[0], Tensor):
-        args = (cut(args[0]), *args[1:])
+        args = (shard(args[0]), *args[1:])
     elif names := [name for name, value in kwargs.items() if isinstance(value, Tensor)]:
-        kwargs[names[0]] = cut(kwargs[names[0]])
+        kwargs[names[0]] = shard(kwargs[names[0]])
     return forward(*args, **kwargs)
 
 
@@ -171,19 +146,8 @@ def patched_class(original: type) -> Any:
     if original in _patched_classes:
         return _patched_classes[original]
 
-    def __reduce_ex__(self: nn.Module, protocol: int) -> tuple[Any, ...]:
-        return _blank, (original,), self.__getstate__()
-
-    members = {
-        "__init__": getattr_static(original, "__init__"),
-        "__reduce_ex__": __reduce_ex__,
-        "__module__": __name__,
-    }
+    members = {"__init__": getattr_static(original, "__init__"), "__module__": __name__}
     base = PatchConv3d if issubclass(original, nn.Conv3d) else PatchConv
     _patched_classes[original] = type(f"Patch{original.__name__}", (base, original), members)
+    copyreg.pickle(_patched_classes[original], copyreg.dispatch_table[PatchConv3d])
     return _patched_classes[original]
-
-
-def _blank(original: type) -> Any:
-    """Lets pickle rebuild a class that has no importable name."""
-    return object.__new__(patched_class(original))

@@ -15,19 +15,20 @@ from weakref import ref
 import torch
 from torch import Tensor, nn
 
+from surgery._rng import generators_of
 from surgery._snapshot import Snapshot
 from surgery._torch import become, make_wrapper, without_torch_function, write_count
 from surgery._torch.compiler import uncompiled
 from surgery._tree import find, map_operands
-from surgery.comm.agreement import generators_of, lockstep, noise_mark
+from surgery.comm.consistency import consistency_check, rng_mark
 from surgery.comm.group import Group
-from surgery.comm.messages import gather_text
-from surgery.comm.parcel import Form, Parcel, broadcast_parcel, pack, unpack
+from surgery.comm.host import gather_text
+from surgery.comm.objects import Form, Message, broadcast_message, pack, unpack
 from surgery.layers.batch import AXIS, Batch
 from surgery.rewrite.report import PassReport
 from surgery.sharding.dispatch import QUERIES
 from surgery.sharding.region import Boundary, open_regions
-from surgery.sharding.tensor import Proxy
+from surgery.sharding.subclass import Proxy
 
 _MOST_KINDS = 16
 
@@ -82,17 +83,20 @@ def _arrived(tensor: Tensor) -> Tensor:
 
 @dataclass
 class _Turn:
-    """A call that one rank has made for all. ``parcel`` is there on that rank."""
+    """A call that one rank has made for all. ``message`` is there on that rank."""
 
     kind: Hashable
     outline: Outline
     pending: list[Pending]
-    parcel: Parcel | None
+    message: Message | None
 
 
 @dataclass(eq=False)
 class TakeTurns:
-    """A wrapper for a method of ``model``. ``within`` is for the ranks that make one call together."""
+    """A wrapper for a method of ``model``, whose calls the ranks of ``group`` take in turn.
+
+    ``within`` is for the ranks that make one call together, and ``everyone`` spans both.
+    """
 
     wrap_priority: ClassVar[int] = 2
 
@@ -100,15 +104,24 @@ class TakeTurns:
     batch: Batch
     group: Group
     within: Boundary
+    everyone: Group
     report: PassReport
     _outlines: dict[Hashable, Outline] = field(default_factory=dict)
     #: Whether a call of that kind is followed by another before its result is used.
     _leads: dict[Hashable, bool] = field(default_factory=dict)
+    _watched_kinds: dict[Hashable, None] = field(default_factory=dict)
     _latest: tuple[Any, Hashable, list[Any]] | None = None
     _open: list[_Turn] = field(default_factory=list)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_outlines": {}, "_leads": {}, "_latest": None, "_open": []}
+        return {
+            **vars(self),
+            "_outlines": {},
+            "_leads": {},
+            "_watched_kinds": {},
+            "_latest": None,
+            "_open": [],
+        }
 
     @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -128,26 +141,26 @@ class TakeTurns:
         follows = self._follows(kind, found[0], list(find(Tensor, (args, kwargs))))
         if self._open and not (follows and kind in self._outlines):
             self.finish(early=not follows)
-        if not self._open:
+        if self._open:  # a check with the ranks of the earlier turns would wait for them
+            return self._take_turn(kind, method, args, kwargs)
+        with consistency_check(self.within.name, (args, kwargs), self.everyone, self.model):
             if follows or not (self._leads.get(kind) and kind in self._outlines):
-                return self._together(kind, method, args, kwargs)
-            with lockstep(self.within.name, (args, kwargs), self.group, self.model):
-                pass  # the later turns can't compare, or they would wait for this one
-        return self._take_turn(kind, method, args, kwargs)
+                return self._together(kind, method, args, kwargs, follows)
+            return self._take_turn(kind, method, args, kwargs)
 
     def finish(self, early: bool = True) -> None:
         """Share the results of the open turns. A lone one that is needed ``early`` was no branch."""
         turns, self._open = self._open, []
         if early and len(turns) == 1:
             self._leads[turns[0].kind] = False
-        parcels = [broadcast_parcel(turn.parcel, owner, self.group) for owner, turn in enumerate(turns)]
-        for owner, (turn, parcel) in enumerate(zip(turns, parcels)):
-            if outline_of(parcel) != turn.outline:
+        messages = [broadcast_message(turn.message, owner, self.group) for owner, turn in enumerate(turns)]
+        for owner, (turn, message) in enumerate(zip(turns, messages)):
+            if outline_of(message) != turn.outline:
                 self._outlines.clear()
-                reason = unpack(parcel)
+                reason = unpack(message)
                 reason = reason if isinstance(reason, str) else "its result is not shaped as in earlier calls"
                 raise RuntimeError(f"cfg_parallel ran a call on rank {self.group.ranks[owner]}, but {reason}")
-            for pending, tensor in zip(turn.pending, parcel.tensors):
+            for pending, tensor in zip(turn.pending, message.tensors):
                 pending.fill(tensor)
 
     def _follows(self, kind: Hashable, latents: Tensor, tensors: list[Tensor]) -> bool:
@@ -164,16 +177,25 @@ class TakeTurns:
         return True
 
     def _together(
-        self, kind: Hashable, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        kind: Hashable,
+        method: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        follows: bool,
     ) -> Any:
+        """Make the call on every rank, and learn whether a single one could make the next of its kind."""
+        if kind in self._watched_kinds and not follows and not self._leads.get(kind):
+            self.report.last_call = "on every rank alike"  # it comes alone, so watching it would be wasted
+            return method(*args, **kwargs)
+        _remember(self._watched_kinds, kind, None)
         result, trace = self._watched(method, args, kwargs)
         outline = None
         try:
             outline = outline_of(pack(result))
         except TypeError:
             trace = "its result can't be pickled"
-        for group in self.group, self.within.group:  # a hook may leave a trace on one rank only
-            trace = max(gather_text(trace or "", group))
+        trace = max(gather_text(trace or "", self.everyone))  # a hook may leave a trace on one rank only
         self.report.last_call = "on every rank alike" + (f", because {trace}" if trace else "")
         self._outlines.pop(kind, None)
         if not trace:
@@ -183,38 +205,51 @@ class TakeTurns:
     def _take_turn(
         self, kind: Hashable, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        parcel = None
+        message = None
         if self.group.rank == len(self._open):
             try:
-                result, trace = self._watched(partial(self.within, method), args, kwargs)
-                parcel = pack(f"{trace}, which the other ranks have missed" if trace else result)
+                name, group = self.within.name, self.within.group
+                args, kwargs = _counting_writes(args, kwargs)
+                with consistency_check(name, (args, kwargs), group, self.model, one_branch=True):
+                    result, trace = self._watched(partial(self.within, method), args, kwargs)
+                message = pack(f"{trace}, which the other ranks have missed" if trace else result)
             except Exception as error:  # all ranks raise it, when they next meet
-                parcel = pack(f"it raised {type(error).__name__}: {error}")
+                message = pack(f"it raised {type(error).__name__}: {error}")
         data, forms = outline = self._outlines[kind]
         pending = [Pending(form, self) for form in forms]
-        self._open.append(_Turn(kind, outline, pending, parcel))
+        self._open.append(_Turn(kind, outline, pending, message))
         self.report.last_call = f"branch {len(self._open)} of consecutive calls, on ranks of its own"
         if len(self._open) == self.group.size:
             self.finish()
-        return unpack(Parcel(data, pending))
+        return unpack(Message(data, pending))
 
     def _watched(
         self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, str | None]:
         """The result of a call, and what else it did, if anything."""
         state, generators = Snapshot((self.model, args, kwargs)), generators_of((args, kwargs))
-        noise, writes = noise_mark(generators), list(map(write_count, state.tensors))
+        rng_state, writes = rng_mark(generators), list(map(write_count, state.tensors))
         # Inference tensors count no writes.
         copies = [(x, x.clone()) for x in state.tensors if type(x) is Tensor and x.is_inference()]
         result = method(*args, **kwargs)
         wrote = writes != list(map(write_count, state.tensors)) or not all(a.equal(b) for a, b in copies)
         if wrote or next(state.changes(), None) or state.opaque_change():
             return result, "it changed the model or its arguments"
-        return result, "it drew noise" if noise != noise_mark(generators) else None
+        return result, "it drew random numbers" if rng_state != rng_mark(generators) else None
 
 
-def outline_of(parcel: Parcel) -> Outline:
-    return parcel.data, tuple(map(Form.of, parcel.tensors))
+def _counting_writes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """Replace inference tensors by copies that count writes. To compare values is to wait for the device."""
+    found = {id(x): x for x in (*args, *kwargs.values()) if type(x) is Tensor and x.is_inference()}
+    with torch.inference_mode(False):
+        copies = {key: x.clone() for key, x in found.items()}
+    return tuple(copies.get(id(x), x) for x in args), {
+        name: copies.get(id(x), x) for name, x in kwargs.items()
+    }
+
+
+def outline_of(message: Message) -> Outline:
+    return message.data, tuple(map(Form.of, message.tensors))
 
 
 def _remember(table: dict[Hashable, Any], kind: Hashable, value: Any) -> None:

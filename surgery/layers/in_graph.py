@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery.layers import conv, sequence
 from surgery.sharding import region
 from surgery.sharding.context import Context
-from surgery.sharding.pieces import cut_evenly
+from surgery.sharding.entry import shard_evenly, shard_image
 from surgery.sharding.tracing import traced
 
 torch.compiler.allow_in_graph(region.pass_writes_on)
@@ -19,10 +18,12 @@ torch.compiler.allow_in_graph(region.pass_writes_on)
 
 
 @torch.compiler.allow_in_graph
-def cut_for_convolution(x: Tensor, dim: int, spatial_dims: int, context: int, ranks: Sequence[int]) -> Any:
-    return traced(conv.Sharding(int(dim), None, Context.by_id[context]).apply, x, spatial_dims)
+def shard_image_in_graph(
+    x: Tensor, axis: str, dim: int, spatial_dims: int, context: int, ranks: Sequence[int]
+) -> Any:
+    return traced(shard_image, x, region.active_group(axis), dim, spatial_dims, Context.by_id[context])
 
 
 @torch.compiler.allow_in_graph
-def cut_sequence(x: Tensor, dim: int, context: int, ranks: Sequence[int]) -> Any:
-    return traced(cut_evenly, x, region.active_group(sequence.AXIS), dim, Context.by_id[context])
+def shard_evenly_in_graph(x: Tensor, axis: str, dim: int, context: int, ranks: Sequence[int]) -> Any:
+    return traced(shard_evenly, x, region.active_group(axis), dim, Context.by_id[context])

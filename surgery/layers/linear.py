@@ -11,12 +11,15 @@ from torch import Tensor, nn
 from surgery._torch import backward_id
 from surgery._torch.compiler import uncompiled
 from surgery._tree import operands
+from surgery.comm.group import Group
+from surgery.comm.host import gather_numbers
+from surgery.layers import batch
 from surgery.rewrite.report import PassReport
 from surgery.sharding.advice import Advice
 from surgery.sharding.layout import Layout
 from surgery.sharding.region import Boundary, active_group
-from surgery.sharding.tensor import ShardedTensor, cuts_of
-from surgery.sharding.weights import recut
+from surgery.sharding.subclass import ShardedTensor
+from surgery.sharding.weights import relayout
 
 AXIS = "tensor"
 
@@ -31,9 +34,11 @@ _MOST_CHANGES = 4
 class SplitLinear:
     """Wraps the ``forward`` of ``linear``, whose weight has the output features along ``outputs``.
 
-    Any cut of the weight gives the same result, so the cut only decides what travels. A layer starts as a
-    column. It becomes a row when split features reach it, and otherwise follows the advice that its output
-    has collected. Once autograd has recorded a call, which may be recomputed, the cut stays.
+    Any layout of the weight gives the same result, and only decides what travels. A layer starts as a column.
+    It becomes a row when split features reach it, and otherwise follows the advice that its output has
+    collected, until that changes nothing. Once autograd has recorded a call, which may be recomputed, the
+    layout stays. So it does under data parallelism once it has stopped changing, since the replicas need a
+    handshake to agree on it.
     """
 
     linear: nn.Module
@@ -43,33 +48,69 @@ class SplitLinear:
     path: str
     changes_left: int = _MOST_CHANGES
     advice: Advice | None = None
+    is_learning: bool = True
+    has_run: bool = False
+    #: The layout of the features that last reached it, if they were split.
+    arrived: Layout | None = None
 
     @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if active_group(AXIS) is None:
             return self.boundary(partial(self, method), *args, **kwargs)
-        weight, x = self.linear.weight, next(operands(args, kwargs), None)
-        is_split = isinstance(weight, ShardedTensor) and weight.cut.group == self.boundary.group
-        if self.changes_left and is_split and x is not None and x.numel() and backward_id() == -1:
-            self._fit(weight, x)  # type: ignore[arg-type]
+        if self.changes_left and isinstance(
+            x := args[0] if args else next(operands(args, kwargs), None), Tensor
+        ):
+            arriving, replicas = self._split_features(x), active_group(batch.AXIS)
+            if replicas or self.is_learning or arriving is not self.arrived or torch.is_grad_enabled():
+                self._fit(x, arriving, replicas)
         return method(*args, **kwargs)
 
-    def _fit(self, weight: ShardedTensor, x: Tensor) -> None:
-        group, inputs, wanted = weight.cut.group, 1 - self.outputs, weight.cut
-        arriving = next((cut for cut in cuts_of(x) if (cut.group, cut.dim) == (group, x.ndim - 1)), None)
+    def _split_features(self, x: Any) -> Layout | None:
+        while isinstance(x, ShardedTensor) and x.group.level > self.boundary.group.level:
+            x = x.local
+        if not isinstance(x, ShardedTensor) or x.group != self.boundary.group:
+            return None
+        return x.spec.layout if x.spec.layout.dim == len(x.spec.geometry.shape) - 1 else None
+
+    def _fit(self, x: Any, arriving: Layout | None, replicas: Group | None) -> None:
+        weight, group, inputs = self.linear.weight, self.boundary.group, 1 - self.outputs
+        if (
+            not isinstance(weight, ShardedTensor)
+            or weight.group != group
+            or not x.numel()
+            or backward_id() != -1
+        ):
+            return
+        wanted, self.arrived = weight.spec.layout, arriving
         if arriving is not None and arriving.size == weight.size(inputs):
             wanted = Layout(group, inputs, arriving.bounds, arriving.outer)
             if len(wanted.holders) < group.size:
                 wanted = Layout.even(group, inputs, wanted.size)
-            self.report.matched[self.path] = ROWS
         elif wanted.dim == self.outputs and self.advice is not None:
-            wanted = self.advice.layout(wanted)
+            wanted = Layout.advised(group, wanted.dim, self.advice)
+        if replicas:
+            wanted = _agreed(wanted, x, replicas)
+        if wanted.dim == inputs:
+            self.report.matched[self.path] = ROWS
 
-        if wanted != weight.cut:
-            recut(weight, wanted)
+        if has_changed := wanted != weight.spec.layout:
+            relayout(weight, wanted)
             self.changes_left -= 1
-        if torch.is_grad_enabled():
+        if torch.is_grad_enabled() or (replicas and self.has_run and not has_changed):
             self.changes_left = 0
-        if wanted.dim == self.outputs:
-            self.advice = Advice.following(wanted, self.advice.unit if self.advice else 1)
-            weight.cut = replace(wanted, advice=self.advice if self.changes_left else None)
+        self.has_run = True
+        is_new = self.is_learning and (has_changed or self.advice is None)
+        self.is_learning = is_new and wanted.dim == self.outputs and self.changes_left > 0
+        unit = self.advice.unit if self.advice else 1
+        self.advice = Advice(wanted.size, wanted.period, wanted.period, unit) if self.is_learning else None
+        weight.spec = weight.spec.replace(placement=replace(wanted, advice=self.advice))
+
+
+def _agreed(layout: Layout, x: Tensor, replicas: Group) -> Layout:
+    """That of the replica with the most data. One with little or none may have come to another."""
+    while isinstance(x, ShardedTensor) and x.group.level >= replicas.level:
+        x = x.local
+    _, dim, outer, *bounds = max(
+        gather_numbers([x.numel(), layout.dim, layout.outer, *layout.bounds], replicas)
+    )
+    return Layout(layout.group, dim, tuple(bounds), outer)

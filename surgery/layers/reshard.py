@@ -1,6 +1,6 @@
-"""Building blocks for models that are written for several ranks. They work on each rank's plain piece.
+"""Building blocks for models that are written for several ranks. They work on each rank's plain shard.
 
-``group`` is a process group or a one-axis ``DeviceMesh``, and defaults to all ranks. Pieces may be
+``group`` is a process group or a one-axis ``DeviceMesh``, and defaults to all ranks. Shards may be
 uneven or empty. Each call first compares the ranks' shapes, so a mismatch raises on every rank.
 """
 
@@ -13,13 +13,14 @@ from torch import Tensor, nn
 
 from surgery._torch.compiler import uncompiled
 from surgery._tree import find, replace
-from surgery.comm.collectives import tracks_grad
 from surgery.comm.dtensor import is_dtensor, reshard_dtensor
 from surgery.comm.group import Group
-from surgery.comm.messages import gather_text
+from surgery.comm.host import gather_text
+from surgery.comm.redistribute import move, tracks_grad
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
-from surgery.sharding.tensor import DistributedTensor, piece, whole, wrap
+from surgery.sharding.subclass import DistributedTensor
+from surgery.sharding.tensor import full_tensor, local_shard, wrap
 
 T = TypeVar("T")
 
@@ -28,7 +29,7 @@ T = TypeVar("T")
 def all_to_all(
     x: Tensor, split_dim: int, concat_dim: int, *, group: Any = None, axis: str | None = None
 ) -> Tensor:
-    """Cut ``x`` along ``split_dim``, send a part to each rank, and join what arrives along ``concat_dim``.
+    """Split ``x`` along ``split_dim``, send a part to each rank, and join what arrives along ``concat_dim``.
 
     Parts are as equal as can be, the larger ones first. Swapping the two dims takes the move back.
     A DTensor goes from ``Shard(concat_dim)`` to ``Shard(split_dim)`` on the mesh axis named ``axis``.
@@ -37,10 +38,11 @@ def all_to_all(
         return reshard_dtensor(x, _dim(x.ndim, split_dim), _dim(x.ndim, concat_dim), axis)
     if axis is not None:
         raise ValueError("axis= is for a DTensor; for a plain tensor, pass group=mesh[axis]")
-    (source,) = _cuts([x], concat_dim, _group(group))
+    (source,) = _layouts([x], concat_dim, _group(group))
     if (split_dim := _dim(x.ndim, split_dim)) == source.dim:
         raise ValueError(f"split_dim and concat_dim are both dim {split_dim}")
-    return source.move(x, Layout.even(source.group, split_dim, x.size(split_dim)))
+    target = Layout.even(source.group, split_dim, x.size(split_dim))
+    return move(x, source.moving_to(target), source.group)
 
 
 @overload
@@ -55,16 +57,16 @@ def all_gather(
 
     It is for a result that each rank uses in its own way, such as keys: the gradients are summed.
     """
-    (cut,) = _cuts([x], dim, _group(group))
-    joined = cut.gather(x)
-    if cut.holders in ([], [cut.group.rank]):
+    (layout,) = _layouts([x], dim, _group(group))
+    joined = move(x, layout.gathering, layout.group)
+    if layout.holders in ([], [layout.group.rank]):
         joined = joined.clone()  # it would alias x on this rank only
-    return list(joined.split(cut.lengths, cut.dim)) if separate else joined
+    return list(joined.split(layout.lengths, layout.dim)) if separate else joined
 
 
 @uncompiled
 def split_sequence(tree: T, dim: int = 1, *, group: Any = None) -> T:
-    """This rank's piece along ``dim`` of a tensor, or of each one in nested dicts, lists and tuples.
+    """This rank's shard along ``dim`` of a tensor, or of each one in nested dicts, lists and tuples.
 
     Every rank gives the whole tensors, and gets their whole gradients.
     """
@@ -72,7 +74,7 @@ def split_sequence(tree: T, dim: int = 1, *, group: Any = None) -> T:
     _agreed_shapes(list(find(Tensor, tree)), None, ranks)
 
     def split(x: Tensor) -> Tensor:
-        return piece(x, Layout.even(ranks, _dim(x.ndim, dim), x.size(dim))).clone()
+        return local_shard(x, Layout.even(ranks, _dim(x.ndim, dim), x.size(dim))).clone()
 
     result: T = replace(Tensor, split, tree)
     return result
@@ -81,12 +83,12 @@ def split_sequence(tree: T, dim: int = 1, *, group: Any = None) -> T:
 @uncompiled
 def gather_sequence(tree: T, dim: int = 1, *, group: Any = None) -> T:
     """The inverse of ``split_sequence``, for a result from which every rank computes the same loss."""
-    cuts = iter(_cuts(list(find(Tensor, tree)), dim, _group(group)))
+    layouts = iter(_layouts(list(find(Tensor, tree)), dim, _group(group)))
 
     def gather(x: Tensor) -> Tensor:
-        cut = next(cuts)
-        like = torch.empty((*x.shape[: cut.dim], cut.size, *x.shape[cut.dim + 1 :]), device="meta")
-        return whole(wrap(x, cut, like, Context()))
+        layout = next(layouts)
+        like = torch.empty((*x.shape[: layout.dim], layout.size, *x.shape[layout.dim + 1 :]), device="meta")
+        return full_tensor(wrap(x, layout, like, Context()))
 
     result: T = replace(Tensor, gather, tree)
     return result
@@ -121,8 +123,8 @@ def _dim(ndim: int, dim: int) -> int:
     return dim % ndim
 
 
-def _cuts(tensors: list[Tensor], dim: int, group: Group) -> list[Layout]:
-    """How the ranks' pieces of each tensor follow one another along ``dim``."""
+def _layouts(tensors: list[Tensor], dim: int, group: Group) -> list[Layout]:
+    """How the ranks' shards of each tensor follow one another along ``dim``."""
     by_tensor = zip(*_agreed_shapes(tensors, dim, group))
     return [
         Layout(
@@ -135,7 +137,7 @@ def _cuts(tensors: list[Tensor], dim: int, group: Group) -> list[Layout]:
 def _agreed_shapes(tensors: list[Tensor], dim: int | None, group: Group) -> list[list[list[int]]]:
     """Each rank's shapes. They may differ only along ``dim``."""
     if any(isinstance(tensor, DistributedTensor) or is_dtensor(tensor) for tensor in tensors):
-        raise TypeError("this takes each rank's plain piece, not a tensor that is sharded already")
+        raise TypeError("this takes each rank's plain shard, not a tensor that is sharded already")
     mine = [(str(t.dtype), list(t.shape), tracks_grad(t)) for t in tensors]
     everyone = [json.loads(text) for text in gather_text(json.dumps(mine), group)]
 

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surgery._torch import without_torch_function
 from surgery._torch.compiler import compiling_the_method, only_inlined
 from surgery.sharding.context import Context
-from surgery.sharding.pieces import cut_evenly
+from surgery.sharding.entry import shard_evenly
 from surgery.sharding.region import Boundary, active_group, call_with_stand_ins, open_regions
-from surgery.sharding.tensor import DistributedTensor, Proxy, whole
+from surgery.sharding.subclass import DistributedTensor, Proxy
+from surgery.sharding.tensor import full_tensor
 
 #: The region's name. Its group spans the mesh axes ``ring`` and ``ulysses``.
 AXIS = "sequence"
@@ -32,7 +34,7 @@ class ShardSequence:
     parameters: tuple[str, ...]
 
     def _traced(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        from surgery.layers.in_graph import cut_sequence
+        from surgery.layers.in_graph import shard_evenly_in_graph
 
         if AXIS not in open_regions():
             return NotImplemented
@@ -40,7 +42,7 @@ class ShardSequence:
         x = self._hidden_states(args, kwargs) if len(ranks) > 1 else None
         if x is None or isinstance(x, DistributedTensor) or not x.numel() or x.size(self.dim) == 1:
             return method(*args, **kwargs)
-        stand_in = cut_sequence(x, self.dim % x.ndim, id(self.context), ranks)
+        stand_in = shard_evenly_in_graph(x, AXIS, self.dim % x.ndim, id(self.context), ranks)
         return call_with_stand_ins(method, args, kwargs, [(x, stand_in)])
 
     @compiling_the_method(_traced)
@@ -48,13 +50,15 @@ class ShardSequence:
         if AXIS not in open_regions():
             return self.boundary(partial(self, method), *args, **kwargs)
         group = open_regions()[AXIS].group
-        x = self._hidden_states(args, kwargs) if group.size > 1 else None
-        if x is None or (stand_in := cut_evenly(x, group, self.dim % x.ndim, self.context)) is x:
+        with without_torch_function():  # it only asks for shapes
+            x = self._hidden_states(args, kwargs) if group.size > 1 else None
+            dim = 0 if x is None else self.dim % x.ndim
+        if x is None or (stand_in := shard_evenly(x, group, dim, self.context)) is x:
             return method(*args, **kwargs)
         return call_with_stand_ins(method, args, kwargs, [(x, stand_in)])
 
     def _hidden_states(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-        """None if there are none that can be cut."""
+        """None if there are none that can be sharded."""
         for x in [*args, *(kwargs.get(name) for name in self.parameters), *kwargs.values()]:
             if isinstance(x, Tensor) and x.is_floating_point() and x.ndim > 1:
                 if isinstance(x, Proxy) or x.is_nested:
@@ -74,12 +78,12 @@ def parameter_names(method: Callable[..., Any]) -> tuple[str, ...]:
 
 @only_inlined
 def without_nesting(method: Callable[..., Any], src: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Wraps an encoder layer, which the encoder's fast path feeds nested tensors that can't be cut."""
+    """Wraps an encoder layer, which the encoder's fast path feeds nested tensors that can't be sharded."""
     if not src.is_nested or (group := active_group(AXIS)) is None or group.size == 1:
         return method(src, *args, **kwargs)
     lengths, padded = [len(row) for row in src.unbind()], src.to_padded_tensor(0.0)
-    padding = (
-        torch.arange(padded.size(1), device=src.device) >= torch.tensor(lengths, device=src.device)[:, None]
-    )
-    out = whole(method(padded, src_key_padding_mask=padding))
+    padding = padded.new_ones(padded.shape[:2], dtype=torch.bool)
+    for row, length in zip(padding, lengths):  # a tensor of the lengths would be a blocking copy
+        row[:length].zero_()
+    out = full_tensor(method(padded, src_key_padding_mask=padding))
     return torch.nested.as_nested_tensor([row[:length] for row, length in zip(out, lengths)])

@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from surgery._meta import Geometry
 from surgery._torch.compiler import uncompiled
 from surgery._tree import map_result
 from surgery.comm.group import Group
 from surgery.layers.conv import AXIS as WIDTH
 from surgery.local.tuning import tuned
 from surgery.sharding.context import Context
-from surgery.sharding.deferral import Memory
 from surgery.sharding.layout import Layout
 from surgery.sharding.region import Boundary, active_group, call_with_stand_ins, wants_plain_tensors
-from surgery.sharding.tensor import DistributedTensor, ShardedTensor, shard
+from surgery.sharding.spec import Spec
+from surgery.sharding.subclass import DistributedTensor, attach
+from surgery.sharding.tensor import distribute
 
 #: The name of the region that these passes open when there is none for the width.
 AXIS = "tuning"
@@ -42,11 +44,12 @@ class Tune:
         with tuned(**self.changes):
             if x is None or isinstance(x, DistributedTensor) or wants_plain_tensors() or not _is_image(x):
                 return method(*args, **kwargs)
-            cut = Layout.even(Group.alone(), 0, x.size(0))
+            layout = Layout.even(Group.alone(), 0, x.size(0))
             if torch.is_grad_enabled():  # autograd could not follow writes through both
-                stand_in = shard(x, cut, self.context)
+                stand_in = distribute(x, layout, self.context)
             else:
-                stand_in = ShardedTensor(x.detach(), cut, x, self.context, Memory(borrowed=True))
+                stand_in = attach(x.detach(), Spec.of(Geometry.of(x), x.device, layout, self.context))
+                stand_in.memory.borrowed = True
             result = call_with_stand_ins(method, args, kwargs, [(x, stand_in)])
         return map_result(lambda tensor: x if tensor is stand_in else tensor, result)
 

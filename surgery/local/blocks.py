@@ -8,17 +8,17 @@ import torch
 from torch import Tensor
 
 from surgery._meta import stride_order
-from surgery.comm.collectives import even_intervals
-from surgery.comm.device import block_bytes
+from surgery.comm.intervals import even_intervals
+from surgery.local.device import block_bytes
 from surgery.local.tuning import current_tuning
 
 Block = tuple[range, ...]
 
 
 def split(shape: Sequence[int], dims: Sequence[int], fits: Callable[[list[int]], bool]) -> Iterator[Block]:
-    """Blocks of ``shape``, cut along ``dims`` until their shape ``fits`` or they can't shrink.
+    """Blocks of ``shape``, split along ``dims`` until their shape ``fits`` or they can't shrink.
 
-    The longest side is cut first, which keeps the blocks' overlapping borders small.
+    The longest side is split first, which keeps the blocks' overlapping borders small.
     """
     counts, sides = [1] * len(shape), list(shape)
     while not fits(sides) and any(sides[dim] > 1 for dim in dims):
@@ -28,12 +28,12 @@ def split(shape: Sequence[int], dims: Sequence[int], fits: Callable[[list[int]],
     return product(*([range(*ends) for ends in even_intervals((0, n), c)] for n, c in zip(shape, counts)))
 
 
-def within_budget(like: Tensor, inputs: int, outputs: int) -> bool:
-    """Whether a kernel may read and write that many elements of the dtype and on the device of ``like``."""
+def within_budget(dtype: torch.dtype, device: torch.device, inputs: int, outputs: int) -> bool:
+    """Whether a kernel may read and write that many elements."""
     if (budget := current_tuning().budget) is None:
         return True
-    limit = block_bytes(like.device) if budget.bytes is None else budget.bytes
-    return max(inputs, outputs) <= budget.elements and (inputs + outputs) * like.element_size() <= limit
+    limit = block_bytes(device) if budget.bytes is None else budget.bytes
+    return max(inputs, outputs) <= budget.elements and (inputs + outputs) * dtype.itemsize <= limit
 
 
 def assemble(shape: Sequence[int], order: Sequence[int], blocks: Iterable[tuple[Block, Tensor]]) -> Tensor:
@@ -51,7 +51,7 @@ def assemble(shape: Sequence[int], order: Sequence[int], blocks: Iterable[tuple[
 
 
 def check_channels(before: Sequence[int], after: Sequence[int]) -> None:
-    """Refuse what ``by_channels`` can't cut. The sizes are global, so that all ranks raise or none."""
+    """Refuse what ``by_channels`` can't split. The sizes are global, so that all ranks raise or none."""
     budget, each = current_tuning().budget, math.prod(map(max, before, after))
     if budget is not None and each > budget.elements:
         raise RuntimeError(
@@ -62,7 +62,7 @@ def check_channels(before: Sequence[int], after: Sequence[int]) -> None:
 def by_channels(function: Callable[[Tensor], Tensor], x: Tensor, tail: Sequence[int]) -> Tensor:
     """``function(x)``, which gives the last dims the sizes ``tail`` and treats the others as a batch.
 
-    Such a kernel needs no memory beside its result, so only the limit on elements cuts it.
+    Such a kernel needs no memory beside its result, so only the limit on elements splits it.
     """
     budget, lead = current_tuning().budget, x.ndim - len(tail)
     each = max(math.prod(tail), math.prod(x.shape[lead:]))

@@ -1,4 +1,4 @@
-"""Convolutions of one rank's data, folded and cut into blocks as the tuning says."""
+"""Convolutions of one rank's data, folded and split into blocks as the tuning says."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -6,33 +6,39 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
+import torch
 from torch import Tensor
 
-from surgery.comm.collectives import Interval
-from surgery.comm.device import without_unfolding
+from surgery.comm.intervals import Interval
 from surgery.local.blocks import Block, assemble, split, within_budget
-from surgery.local.folding import Run, fold, folded_weight
-from surgery.local.mosaic import ZERO, Index, Mosaic
+from surgery.local.device import without_unfolding
+from surgery.local.folding import Run, fold, weight_folder
+from surgery.local.lazy import ZERO, Index, LazyView
 from surgery.local.tuning import current_tuning
+
+#: Takes the parts of a lazy view, the weight and the bias.
+Convolver = Callable[[Sequence[Tensor], Tensor, Tensor | None], Tensor]
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """A call of ``function``, such as ``F.conv3d``, but for its input and its padding."""
+class ConvolutionCall:
+    """A call of ``function``, such as ``F.conv3d``, but for its tensors and its padding."""
 
     function: Callable[..., Tensor]
-    weight: Tensor
-    bias: Tensor | None
+    kernel: Sequence[int]
+    out_channels: int
     stride: Sequence[int]
     dilation: Sequence[int]
     groups: int
     #: The dims of new tensors, from the outermost in memory.
     order: Sequence[int]
+    dtype: torch.dtype
+    device: torch.device
 
     @cached_property
     def extents(self) -> list[int]:
         """How many positions the kernel spans in each dim."""
-        return [step * (size - 1) + 1 for size, step in zip(self.weight.shape[2:], self.dilation)]
+        return [step * (size - 1) + 1 for size, step in zip(self.kernel, self.dilation)]
 
     @property
     def first_spatial(self) -> int:
@@ -40,15 +46,27 @@ class Kernel:
 
     @property
     def divisible_dims(self) -> list[int]:
-        """The dims along which the output may be cut into blocks: all but the channels."""
+        """The dims along which the output may be split into blocks: all but the channels."""
         return [dim for dim in reversed(range(len(self.order))) if dim != self.first_spatial - 1]
 
 
-class Convolution(Kernel):
-    def __call__(self, x: Mosaic) -> Tensor:
+class Convolution(ConvolutionCall):
+    def plan(self, x: LazyView) -> Convolver:
         """``x`` has its padding already."""
-        shape = self._output_shape(x.shape)
-        return assemble(shape, self.order, self._folded_blocks(x, shape))
+        shape, order = self._output_shape(x.shape), self.order
+        folds = list(self._folds(x, shape))
+        if len(folds) == len(folds[0][1]) == 1 and folds[0][0] is None:
+            return folds[0][1][0][1]
+
+        def blocks(
+            parts: Sequence[Tensor], weight: Tensor, bias: Tensor | None
+        ) -> Iterator[tuple[Block, Tensor]]:
+            for folder, steps in folds:
+                folded = weight if folder is None else folder(weight)
+                for block, convolve in steps:
+                    yield block, convolve(parts, folded, bias)
+
+        return lambda parts, weight, bias: assemble(shape, order, blocks(parts, weight, bias))
 
     def inputs_for(self, axis: int, start: int, stop: int) -> Interval:
         return start * self.stride[axis], (stop - 1) * self.stride[axis] + self.extents[axis]
@@ -56,12 +74,15 @@ class Convolution(Kernel):
     def _output_shape(self, shape: Sequence[int]) -> list[int]:
         spatial = zip(shape[self.first_spatial :], self.extents, self.stride)
         sizes = ((size - extent) // step + 1 for size, extent, step in spatial)
-        return [*shape[: self.first_spatial - 1], self.weight.size(0), *sizes]
+        return [*shape[: self.first_spatial - 1], self.out_channels, *sizes]
 
-    def _folded_blocks(self, x: Mosaic, shape: list[int]) -> Iterator[tuple[Block, Tensor]]:
+    def _folds(
+        self, x: LazyView, shape: list[int]
+    ) -> Iterator[tuple[Callable[[Tensor], Tensor] | None, list[tuple[Block, Convolver]]]]:
+        """Each way to fold the weight, with the blocks of the output that it is for."""
         lead, tuning = self.first_spatial, current_tuning()
         positions, choices = math.prod(shape) // shape[lead - 1], []
-        for axis, (index, size) in enumerate(zip(x.indices[lead:], self.weight.shape[2:])):
+        for axis, (index, size) in enumerate(zip(x.indices[lead:], self.kernel)):
             count = shape[lead + axis]
             if self.stride[axis] == self.dilation[axis] == 1:
                 choices.append(fold(index, size, positions // count, tuning))
@@ -70,20 +91,21 @@ class Convolution(Kernel):
             positions //= len(choices[-1])
 
         for runs in product(*choices):
-            folded = replace(self, weight=folded_weight(self.weight, runs))
-            inputs = Mosaic(x.parts, (*x.indices[:lead], *(run.inputs for run in runs)))
+            folded, steps = replace(self, kernel=[run.size for run in runs]), []
+            inputs = LazyView(x.parts, (*x.indices[:lead], *(run.inputs for run in runs)))
             for block, window in folded._windows(inputs):
                 outputs = (run.outputs[side.start : side.stop] for run, side in zip(runs, block[lead:]))
-                yield (*block[:lead], *outputs), folded._compute(window)
+                steps.append(((*block[:lead], *outputs), folded._plan_block(window)))
+            yield weight_folder(self.kernel, runs), steps
 
-    def _windows(self, x: Mosaic) -> Iterator[tuple[Block, Mosaic]]:
+    def _windows(self, x: LazyView) -> Iterator[tuple[Block, LazyView]]:
         """Blocks of the output, each with its input."""
         lead, channels = self.first_spatial, x.shape[self.first_spatial - 1]
 
         def fits(sides: list[int]) -> bool:
             spatial = zip(sides[lead:], self.stride, self.extents)
             inputs = [*sides[: lead - 1], channels, *(n * step + extent - 1 for n, step, extent in spatial)]
-            return within_budget(x.sample, math.prod(inputs), math.prod(sides))
+            return within_budget(self.dtype, self.device, math.prod(inputs), math.prod(sides))
 
         for block in split(self._output_shape(x.shape), self.divisible_dims, fits):
             window = x.window(0, block[0].start, block[0].stop) if lead > 1 else x
@@ -94,13 +116,14 @@ class Convolution(Kernel):
                 window = window.window(lead + axis, first, last)
             yield block, window
 
-    def _compute(self, x: Mosaic) -> Tensor:
+    def _plan_block(self, x: LazyView) -> Convolver:
         """Zeros at both ends are left to the kernel. Often the rest is then a view, and is not copied."""
         padding = [_zero_margin(index) for index in x.indices[self.first_spatial :]]
         for dim, margin in enumerate(padding, self.first_spatial):
             x = x.window(dim, margin, x.shape[dim] - margin)
-        options = self.bias, self.stride, padding, self.dilation, self.groups
-        return without_unfolding(self.function)(x.read(self.order), self.weight, *options)
+        read, function = x.reader(self.order), without_unfolding(self.function, x.shape)
+        options = self.stride, padding, self.dilation, self.groups
+        return lambda parts, weight, bias: function(read(parts), weight, bias, *options)
 
 
 def _zero_margin(index: Index) -> int:

@@ -5,7 +5,7 @@ under ``u+v w``, and its odd ones as ``a b c`` under ``u v+w``. The first output
 ``a`` under ``w``. Dims are folded independently, and the savings multiply.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache, reduce
 from itertools import pairwise
 from statistics import mode
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from surgery._torch import without_dispatch_modes
-from surgery.local.mosaic import ZERO, Index
+from surgery.local.lazy import ZERO, Index
 from surgery.local.tuning import Tuning
 
 # Folding and repacking a weight takes about as long as applying it at this many positions.
@@ -55,19 +55,25 @@ def fold(index: Index, size: int, positions: int, tuning: Tuning) -> list[Run]:
     return reduce(lambda best, runs: runs if cost(runs) < (1 - _LEAST_SAVING) * cost(best) else best, choices)
 
 
-def folded_weight(weight: Tensor, runs: Sequence[Run]) -> Tensor:
-    """The kernel for one run in each dim. It is made anew for each call, so the weights may change."""
-    sizes = tuple(run.size for run in runs)
-    if sizes == weight.shape[2:]:
-        return weight
-    kept = [[at for at, tap in enumerate(run.taps) if tap != ZERO] for run in runs]
-    if all(taps[-1] - taps[0] + 1 == size for taps, size in zip(kept, sizes)):  # none is merged
-        return weight[
-            (slice(None), slice(None), *(slice(taps[0], taps[-1] + 1) for taps in kept))
-        ].contiguous()
-    matrix = _folding_matrix(tuple(run.taps for run in runs), weight.dtype, weight.device)
-    folded = matrix @ weight.reshape(-1, matrix.size(1)).t()  # this way round, the long dim is vectorised
-    return folded.t().contiguous().view(*weight.shape[:2], *sizes)
+def weight_folder(kernel: Sequence[int], runs: Sequence[Run]) -> Callable[[Tensor], Tensor] | None:
+    """What makes the weight for one run in each dim, or None if that is the weight itself.
+
+    It is made anew for each call, so the weights may change.
+    """
+    sizes, taps = tuple(run.size for run in runs), tuple(run.taps for run in runs)
+    if sizes == tuple(kernel):
+        return None
+    kept = [[at for at, tap in enumerate(row) if tap != ZERO] for row in taps]
+    if all(row[-1] - row[0] + 1 == size for row, size in zip(kept, sizes)):  # none is merged
+        key = (slice(None), slice(None), *(slice(row[0], row[-1] + 1) for row in kept))
+        return lambda weight: weight[key].contiguous()
+
+    def merge(weight: Tensor) -> Tensor:
+        matrix = _folding_matrix(taps, weight.dtype, weight.device)
+        folded = matrix @ weight.reshape(-1, matrix.size(1)).t()  # this way round, the long dim is vectorised
+        return folded.t().contiguous().view(*weight.shape[:2], *sizes)
+
+    return merge
 
 
 @lru_cache(maxsize=1024)

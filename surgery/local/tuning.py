@@ -2,7 +2,8 @@
 
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from surgery._scopes import setting
@@ -18,8 +19,10 @@ class Budget:
     elements: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Tuning:
+    """Equal settings are one object, which is quick to hash."""
+
     #: Merge kernel taps that meet the same input throughout, as after a nearest upsample.
     fold_repeats: bool = False
     #: Drop or merge the taps that meet padding, for the outputs at the ends.
@@ -27,10 +30,11 @@ class Tuning:
     budget: Budget | None = None
 
 
-_current = ContextVar("tuning", default=Tuning())  # noqa: B039 (it is frozen)
+_interned = lru_cache(maxsize=256)(Tuning)
+_current = ContextVar("tuning", default=_interned(False, False, None))  # noqa: B039 (it is frozen)
 
 current_tuning = _current.get
 
 
 def tuned(**changes: Any) -> AbstractContextManager[None]:
-    return setting(_current, replace(_current.get(), **changes))
+    return setting(_current, _interned(*(vars(_current.get()) | changes).values()))

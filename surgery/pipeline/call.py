@@ -2,30 +2,36 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress, filterfalse, repeat
+from operator import attrgetter, eq
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from surgery import _tree
-from surgery.comm.agreement import generators_of
-from surgery.comm.collectives import even_intervals, widened
+from surgery._rng import generators_of
+from surgery._torch import without_torch_function
+from surgery._torch.bulk import for_each, modules_in, slots_of
+from surgery.comm.collectives import widened
 from surgery.comm.group import Group
-from surgery.comm.messages import gather_text
-from surgery.comm.parcel import Link, broadcast_tree, pack
+from surgery.comm.host import gather_text
+from surgery.comm.intervals import even_intervals
+from surgery.comm.objects import Link, broadcast_tree, pack
 from surgery.layers.batch import Batch
-from surgery.pipeline.journal import Journal, value_of
-from surgery.pipeline.leaves import Leaves
-from surgery.pipeline.noise import Noise
-from surgery.pipeline.outcome import Outcome, Watch
-from surgery.pipeline.run import Run
+from surgery.pipeline.leaves import Leaves, PlacementCache
+from surgery.pipeline.microbatch import MicrobatchRun
+from surgery.pipeline.replay import ReplayLog, value_of
+from surgery.pipeline.result import CallResult, Watch
+from surgery.pipeline.rng import RNGSources
 from surgery.sharding.context import Context
-from surgery.sharding.region import Region, joined
-from surgery.sharding.tensor import ShardedTensor, piece
+from surgery.sharding.region import Region, gathered
+from surgery.sharding.subclass import ShardedTensor
+from surgery.sharding.tensor import local_shard
 
-Schedule = Literal["gpipe", "1f1b"]
+PipelineSchedule = Literal["gpipe", "1f1b"]
 
 
 @dataclass(frozen=True)
@@ -38,10 +44,13 @@ class Stages:
     back: Group
     microbatches: int
     context: Context
+    placements: PlacementCache = field(default_factory=PlacementCache)
+    #: The devices on which the neighbouring stages have exchanged a tensor in both directions.
+    connected: set[torch.device] = field(default_factory=set)
 
 
-class Call:
-    """The methods are collective, and an error on one stage is raised on all."""
+class PipelineCall:
+    """One call on one stage. Its methods are collective, and an error on one stage is raised on all."""
 
     def __init__(
         self,
@@ -54,11 +63,11 @@ class Call:
         self.stages, self.batch, self.method, self.inputs = stages, batch, method, (args, kwargs)
         self.group, self.last = stages.group, stages.group.size - 1
         self.down, self.up = Link(stages.group), Link(stages.back)
-        self.leaves = Leaves(stages.model, self.inputs, stages.group)
-        self.outcome = Outcome(Watch(stages.model, stages.blocks), Noise(generators_of(self.inputs)))
+        self.leaves = Leaves(stages.model, self.inputs, stages.group, stages.placements)
+        self.outcome = CallResult(Watch(stages.model, stages.blocks), RNGSources(generators_of(self.inputs)))
         self.size = next((x.size(batch.dim) for x in batch.find(args, kwargs)), 1)
         self.count = max(min(stages.microbatches, self.size), 1)
-        self.runs: list[Run] = []
+        self.runs: list[MicrobatchRun] = []
 
     def forward(self) -> Sequence[Tensor]:
         """The tensors of the result. ``result`` puts them in their places."""
@@ -78,7 +87,7 @@ class Call:
                 run.backward(roots, self.outcome.gradients(grads, index))
         return self.leaves.gradients()
 
-    def train(self, loss_of: Callable[[Any, slice], Tensor], schedule: Schedule) -> Tensor:
+    def train(self, loss_of: Callable[[Any, slice], Tensor], schedule: PipelineSchedule) -> Tensor:
         """Forward and backward. ``loss_of`` gets a micro-batch's result and its rows."""
         rows = even_intervals((0, self.size), self.count)
         ahead = self.count if schedule == "gpipe" else min(self.last - self.group.rank, self.count)
@@ -106,7 +115,10 @@ class Call:
 
     @contextmanager
     def _running(self) -> Iterator[None]:
-        """Writes are found by their counts, which inference mode does not keep."""
+        """Put the stand-ins in place, and afterwards raise any stage's error on all of them.
+
+        Inference mode is off inside, because writes are found by the tensors' version counters.
+        """
         grad = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(grad), self.leaves.replaced():
             self.inputs = self.leaves.swap_inputs(self.inputs)
@@ -128,28 +140,42 @@ class Call:
 
     def _connect(self) -> None:
         """NCCL connects two ranks on first use, and may hang if it does so while another send is pending."""
-        devices = dict.fromkeys(x.device for x in self.leaves.tracked if x.device != torch.device("cpu"))
+        with without_torch_function():
+            used = dict.fromkeys(map(attrgetter("device"), self.leaves.tracked))
+        devices = [device for device in used if device.type != "cpu" and device not in self.stages.connected]
         for link, step in ((self.down, 1), (self.up, -1)) if devices else ():
             if 0 <= self.group.rank - step <= self.last:
                 link.receive(self.group.rank - step)
             if 0 <= self.group.rank + step <= self.last:
                 link.send(pack([torch.zeros(1, device=device) for device in devices]), self.group.rank + step)
             link.flush()
+        self.stages.connected.update(devices)
 
     def _finish(self) -> Sequence[Tensor]:
-        # A buffer with no dims can't be placed, so every stage has a copy to keep up to date.
-        for block, stage in self.stages.blocks.items():
-            if block.training and (counters := [x for x in block.buffers() if not x.ndim]):
-                for counter, value in zip(counters, broadcast_tree(counters, stage, self.group)):
-                    counter.data.copy_(value)
+        self._share_counters()
         return self.outcome.share(self.group)
 
-    def _forward(self, keep_result: bool) -> tuple[Run, Any]:
+    def _share_counters(self) -> None:
+        """Broadcast the blocks' scalar buffers. They can't be placed on a stage, so each has a copy."""
+        blocks = self.stages.blocks
+        for stage in range(self.group.size):
+            training = filter(
+                attrgetter("training"), compress(blocks, map(eq, blocks.values(), repeat(stage)))
+            )
+            buffers = slots_of(modules_in(training), parameters=False).tensors
+            with without_torch_function():
+                counters = list(filterfalse(attrgetter("ndim"), buffers))
+            kinds = list(map(attrgetter("dtype", "device"), counters))
+            for kind in dict.fromkeys(kinds):
+                alike = list(map(attrgetter("data"), compress(counters, map(eq, kinds, repeat(kind)))))
+                for_each(Tensor.copy_, alike, broadcast_tree(torch.stack(alike), stage, self.group).unbind())
+
+    def _forward(self, keep_result: bool) -> tuple[MicrobatchRun, Any]:
         outcome, watch, context = self.outcome, self.outcome.watch, self.stages.context
         turn = Region(Group.turn(len(self.runs), self.count, context.error), context)
-        journal = Journal(list(self.stages.model.modules()), outcome.noise, self.group.rank < self.last)
-        self.runs.append(run := Run(self.down, self.up, journal, watch, turn, self.leaves.stand_ins))
-        outcome.noise.set(outcome.seeds)  # each micro-batch draws the whole batch's noise
+        log = ReplayLog(modules_in([self.stages.model]), outcome.rng, self.group.rank < self.last)
+        self.runs.append(run := MicrobatchRun(self.down, self.up, log, watch, turn, self.leaves.stand_ins))
+        outcome.rng.set(outcome.rng_start)  # each micro-batch draws the whole batch's random numbers
         watch.begin(self.inputs)
         result = run.forward(partial(self.batch.call, self.method, *self.inputs, turn.group, context))
         with run.reporting():
@@ -162,7 +188,9 @@ class Call:
         watch.end()
         return run, result
 
-    def _loss(self, run: Run, loss_of: Callable[[Any, slice], Tensor], result: Any, rows: slice) -> Tensor:
+    def _loss(
+        self, run: MicrobatchRun, loss_of: Callable[[Any, slice], Tensor], result: Any, rows: slice
+    ) -> Tensor:
         """The micro-batch's share of the mean."""
         with run.reporting():
             if not run.failed:
@@ -175,5 +203,5 @@ class Call:
 
 
 def _own_rows(tensor: Tensor) -> Tensor:
-    tensor = joined(value_of(tensor))
-    return piece(tensor, tensor.cut) if isinstance(tensor, ShardedTensor) else tensor
+    tensor = gathered(value_of(tensor))
+    return local_shard(tensor, tensor.spec.layout) if isinstance(tensor, ShardedTensor) else tensor

@@ -1,7 +1,9 @@
 """The tensors that one call computes gradients for, and what each stage has in their place."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import compress, repeat
+from operator import and_, attrgetter, getitem, is_, is_not, itemgetter, not_, setitem
 from typing import Any, NoReturn
 
 import torch
@@ -10,13 +12,18 @@ from torch import Tensor, nn
 from surgery import _tree
 from surgery._meta import dense_like
 from surgery._torch import PARAMETER_FLAG, make_wrapper, tensor_tables, without_torch_function
+from surgery._torch.bulk import Slots, detached_leaves, distinct, for_each, modules_in, slots_of
 from surgery._torch.compiler import uncompiled
 from surgery.comm.group import Group
-from surgery.comm.messages import gather_numbers
+from surgery.comm.host import gather_numbers
 from surgery.rewrite.paths import join
 from surgery.sharding.dispatch import QUERIES
-from surgery.sharding.tensor import Proxy, ShardedTensor, reduced, whole, wrap
-from surgery.sharding.weights import cut_like
+from surgery.sharding.subclass import Proxy, ShardedTensor, nesting_of
+from surgery.sharding.tensor import all_reduced, full_tensor, wrap
+from surgery.sharding.weights import shard_like
+
+_requires_grad = attrgetter("requires_grad")
+_layout, _local = attrgetter("spec.layout"), attrgetter("local")
 
 
 class Absent(Proxy):
@@ -41,99 +48,130 @@ class Absent(Proxy):
         )
 
 
+class PlacementCache(dict[Hashable, tuple[Any, bool, Absent | None]]):
+    """For each sharded weight: its layout, whether that places it on a stage, and if on another, its proxy.
+
+    It lasts from call to call, and holds no weight. Its keys have all that the values depend on.
+    """
+
+    def __deepcopy__(self, memo: Any) -> "PlacementCache":
+        return PlacementCache()
+
+
 class Leaves:
     """The weights of ``model``, and the inputs that require a gradient.
 
     While they are ``replaced``, a stage's own weights are ordinary tensors, and gradients collect in
     stand-ins. Each stage has only a part of the gradient of whatever is outside the blocks.
+
+    No Python runs for a weight that the call leaves alone, hence the ``map`` in place of loops.
     """
 
-    def __init__(self, model: nn.Module, inputs: Any, group: Group) -> None:
-        self.group = group
-        self._slots = [
-            (table, name, join(path, name))
-            for path, module in model.named_modules()
-            for table in tensor_tables(module)
-            for name, tensor in table.items()
-            if tensor is not None
-        ]
-        tensors = {id(x): x for x in (*(t[name] for t, name, _ in self._slots), *_tree.find(Tensor, inputs))}
-        self.tracked = [x for x in tensors.values() if x.requires_grad and torch.is_grad_enabled()]
-        self._stand_ins = {id(x): _detached(x) for x in self.tracked if not self._is_placed(x)}
-        self._own = []
-        for table, name, path in self._slots:
-            if self._is_placed(weight := table[name]):
-                self._own += [(table, name, path, weight)] * self._is_here(weight)
-                self._stand_ins[id(weight)] = weight.local if self._is_here(weight) else _absent(weight, path)
+    def __init__(self, model: nn.Module, inputs: Any, group: Group, cache: PlacementCache) -> None:
+        self.model, self.group = model, group
+        self._slots = slots_of(modules_in([model]))
+        sharded = self._slots.where(map(issubclass, map(type, self._slots.tensors), repeat(ShardedTensor)))
+        tensors = list(distinct([*self._slots.tensors, *_tree.find(Tensor, inputs)]).values())
+        with without_torch_function():
+            self.tracked = list(filter(_requires_grad, tensors)) if torch.is_grad_enabled() else []
+            self.has_meta_shards = any(map(attrgetter("is_meta"), sharded.tensors))
+        is_placed, proxies = self._placements(sharded, cache)
+        self._own = sharded.where(map(and_, is_placed, map(is_, proxies, repeat(None))))
+        self._absent = dict(
+            compress(zip(map(id, sharded.tensors), proxies), map(is_not, proxies, repeat(None)))
+        )
+        placed = self._absent | dict(zip(map(id, self._own.tensors), map(_local, self._own.tensors)))
+        self._stand_ins: dict[int, Any] = detached_leaves(_without(placed, self.tracked)) | placed
+
+    def _placements(self, sharded: Slots, cache: PlacementCache) -> tuple[list[bool], list[Absent | None]]:
+        weights = sharded.tensors
+        with without_torch_function():
+            forms = map(attrgetter("shape", "dtype", "device", "requires_grad"), weights)
+            keys = list(zip(map(id, sharded.tables), sharded.names, map(id, map(_layout, weights)), forms))
+        if not all(map(cache.__contains__, keys)):
+            paths = _paths_of(self.model)
+            cache.clear()
+            for key, table, name, weight in zip(keys, *sharded):
+                is_absent = self._is_placed(weight) and weight.spec.layout.holders != [self.group.rank]
+                proxy = _absent(weight, join(paths[id(table)], name)) if is_absent else None
+                cache[key] = _layout(weight), self._is_placed(weight), proxy
+        found = list(map(cache.__getitem__, keys))
+        return list(map(itemgetter(1), found)), list(map(itemgetter(2), found))
 
     @property
     def stand_ins(self) -> list[Tensor]:
         """Those that may get a gradient on this rank."""
-        return [x for weight in self.tracked if not isinstance(x := self._stand_ins[id(weight)], Absent)]
+        return self._stand_ins_of(_without(self._absent, self.tracked))
+
+    def _stand_ins_of(self, tensors: Iterable[Tensor]) -> list[Tensor]:
+        return list(map(self._stand_ins.__getitem__, map(id, tensors)))
 
     def swap_inputs(self, inputs: Any, back: bool = False) -> Any:
         """Containers stay the same objects, since they may be caches."""
-        pairs = [(x, self._stand_ins[id(x)]) for x in self.tracked]
-        swaps = {id(b): a for a, b in pairs} if back else {id(a): b for a, b in pairs}
+        old, new = self.tracked, self._stand_ins_of(self.tracked)
+        swaps = dict(zip(map(id, new), old) if back else zip(map(id, old), new))
         return (
             _tree.replace(Tensor, lambda x: swaps.get(id(x), x), inputs, in_place=True) if swaps else inputs
         )
 
     @contextmanager
     def replaced(self) -> Iterator[None]:
-        originals = [
-            (table, name, table[name]) for table, name, _ in self._slots if id(table[name]) in self._stand_ins
-        ]
-        own = [weight for *_, weight in self._own]
+        now = self._slots._replace(tensors=list(map(dict.get, self._slots.tables, self._slots.names)))
+        slots, own = now.where(map(self._stand_ins.__contains__, map(id, now.tensors))), self._own.tensors
         try:
-            for table, name, weight in originals:
-                table[name] = self._stand_ins[id(weight)]
-            for weight in own:  # the piece itself stands in, so that a change of its cut lasts
-                setattr(weight.local.requires_grad_(weight.requires_grad), PARAMETER_FLAG, True)
+            for_each(setitem, slots.tables, slots.names, self._stand_ins_of(slots.tensors))
+            with without_torch_function():  # the local shard itself stands in, so that a new layout lasts
+                for_each(Tensor.requires_grad_, map(_local, own), map(_requires_grad, own))
+            for_each(setattr, map(_local, own), repeat(PARAMETER_FLAG), repeat(True))
             yield
         finally:
-            for table, name, weight in originals:
-                if table.get(name) is self._stand_ins[id(weight)]:
-                    table[name] = weight
-            for weight in own:
-                vars(weight.local.requires_grad_(False)).pop(PARAMETER_FLAG, None)
+            current = map(dict.get, slots.tables, slots.names)
+            for_each(setitem, *slots.where(map(is_, current, self._stand_ins_of(slots.tensors))))
+            with without_torch_function():
+                for_each(Tensor.requires_grad_, map(_local, own), repeat(False))
+            for_each(dict.pop, map(vars, map(_local, own)), repeat(PARAMETER_FLAG), repeat(None))
 
     def adopt_rebound(self) -> None:
         """A block may assign a new tensor to one of its buffers, which has to stay placed."""
-        for table, name, path, weight in self._own:
-            if (new := table[name]) is not weight.local:
-                table[name] = weight.local
-                if new is None or (new.shape, new.dtype) != (weight.shape, weight.dtype):
-                    raise RuntimeError(f"{path} is placed on a stage, and can't change its shape or dtype")
-                with torch.no_grad():
-                    weight.held = table[name] = self._stand_ins[id(weight)] = whole(new).detach().contiguous()
+        own = self._own
+        is_rebound = map(is_not, map(getitem, own.tables, own.names), map(_local, own.tensors))
+        for table, name, weight in compress(zip(*own), is_rebound):
+            new, table[name] = table[name], weight.local
+            if new is None or (new.shape, new.dtype) != (weight.shape, weight.dtype):
+                path = join(_paths_of(self.model).get(id(table), ""), name)
+                raise RuntimeError(f"{path} is placed on a stage, and can't change its shape or dtype")
+            with torch.no_grad():
+                weight.local = table[name] = self._stand_ins[id(weight)] = (
+                    full_tensor(new).detach().contiguous()
+                )
 
     def drop_gradients(self) -> None:
-        for x in self.stand_ins:
+        for x in compress(stand_ins := self.stand_ins, _have_gradients(stand_ins)):
             x.grad = None
 
     def gradients(self) -> list[Tensor | None]:
         """Take the gradient of each tracked tensor from the stand-ins. Collective."""
-        parts: list[Any] = []
-        for x in (self._stand_ins[id(weight)] for weight in self.tracked):
-            parts.append(None if isinstance(x, Absent) or x.grad is None else cut_like(x.grad, x))
+        stand_ins = self._stand_ins_of(self.tracked)
+        here = _have_gradients(stand_ins)
+        parts = {index: shard_like(x.grad, x) for index, x in compress(enumerate(stand_ins), here)}  # type: ignore[arg-type]
         self.drop_gradients()
-        found = gather_numbers([part is not None for part in parts] or [0], self.group)
-        return [
-            self._whole_gradient(x, part) if any(flags) else None
-            for x, part, flags in zip(self.tracked, parts, zip(*found))
-        ]
+        anywhere = map(any, zip(*gather_numbers(here or [0], self.group)))
+        gradients: list[Tensor | None] = [None] * len(here)
+        for index, x in compress(enumerate(self.tracked), anywhere):
+            gradients[index] = self._whole_gradient(x, parts.get(index))
+        return gradients
 
     def _whole_gradient(self, x: Any, part: Tensor | None) -> Tensor:
         if not self._is_placed(x):
-            return cut_like(reduced(torch.zeros_like(x) if part is None else part, self.group), x)
-        return wrap(torch.zeros_like(x.local) if part is None else part, x.cut, dense_like(x), x.context)
+            return shard_like(
+                all_reduced(torch.zeros_like(x) if part is None else part, self.group, nesting_of(x)), x
+            )
+        return wrap(
+            torch.zeros_like(x.local) if part is None else part, x.spec.layout, dense_like(x), x.context
+        )
 
     def _is_placed(self, x: Tensor) -> bool:
-        return isinstance(x, ShardedTensor) and x.cut.group == self.group
-
-    def _is_here(self, weight: ShardedTensor) -> bool:
-        return weight.cut.holders == [self.group.rank]
+        return isinstance(x, ShardedTensor) and x.group == self.group
 
 
 def check_reach(roots: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
@@ -151,8 +189,18 @@ def check_reach(roots: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
         pending += [following for following, _ in node.next_functions]
 
 
-def _detached(x: Tensor) -> Tensor:
-    return nn.Parameter(x.detach()) if isinstance(x, nn.Parameter) else x.detach().requires_grad_()
+def _without(ids: Container[int], tensors: list[Tensor]) -> list[Tensor]:
+    return list(compress(tensors, map(not_, map(ids.__contains__, map(id, tensors)))))
+
+
+def _have_gradients(tensors: list[Tensor]) -> list[bool]:
+    with without_torch_function():
+        return list(map(is_not, map(attrgetter("grad"), tensors), repeat(None)))
+
+
+def _paths_of(model: nn.Module) -> dict[int, str]:
+    """By the id of each table of tensors, the path of its module."""
+    return {id(table): path for path, module in model.named_modules() for table in tensor_tables(module)}
 
 
 def _absent(weight: Tensor, path: str) -> Absent:

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from inspect import getattr_static
 from types import FunctionType
 from typing import Any, Protocol, TypeVar
 
@@ -123,11 +122,13 @@ class Wrap(StandIn):
         """The method underneath. ``inspect.signature`` follows it."""
         if self._shadowed is not None:
             return self._shadowed
-        if torch.compiler.is_dynamo_compiling():  # torch 2.11 traces neither getattr_static nor __get__
-            found = [cls.__dict__ for cls in type(self.owner).__mro__ if self.__name__ in cls.__dict__]
-            if isinstance(function := found[0][self.__name__], FunctionType):
-                return partial(function, self.owner)
-        return getattr_static(type(self.owner), self.__name__).__get__(self.owner, type(self.owner))
+        for cls in type(self.owner).__mro__:
+            if self.__name__ in cls.__dict__:
+                method = cls.__dict__[self.__name__]
+                if torch.compiler.is_dynamo_compiling() and isinstance(method, FunctionType):
+                    return partial(method, self.owner)  # torch 2.11 does not trace __get__
+                return method.__get__(self.owner, type(self.owner))
+        raise AttributeError(f"{type(self.owner).__name__} has no method {self.__name__}")
 
     @only_inlined
     def __call__(self, *args: Any, **kwargs: Any) -> Any:

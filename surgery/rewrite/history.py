@@ -1,20 +1,24 @@
 """The undo log. It is kept on the model, so a deep copy can be undone by itself."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
+from weakref import WeakValueDictionary
 
 from torch import nn
 
-from surgery.comm.mesh import Mesh
-from surgery.rewrite.edits import Edit
+from surgery.mesh.mesh import Mesh
+from surgery.rewrite.edits import Edit, Replace, Retype
 from surgery.rewrite.paths import join
 from surgery.rewrite.plan import Plan
 from surgery.rewrite.report import PassReport
 
 _ATTRIBUTE = "_surgery_history"
 _clock = count()
+# By id, the objects that built-in passes have put into models or changed the class of.
+_steps_behind: "WeakValueDictionary[int, Step]" = WeakValueDictionary()
 
 
 @dataclass(eq=False)
@@ -27,16 +31,37 @@ class Step:
     report: PassReport
     edits: list[Edit]
     time: int
+    strict: bool
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether its edits hold the engine's objects and no weights, so that planning again renews them."""
+        ours = any(cls.__module__.startswith("surgery.passes.") for cls in type(self.applied).__mro__)
+        return ours and not any(isinstance(edit, Replace) for edit in self.edits)
 
     def revert(self) -> None:
-        history = _detach(self.model)
-        while self.edits:
-            self.edits.pop().revert()
-        history.steps = [step for step in history.steps if step is not self]
-        _attach(self.model, history)
+        for key in self._keys():
+            _steps_behind.pop(key, None)
+        with detached(self.model) as log:
+            while self.edits:
+                self.edits.pop().revert()
+            log.steps = [step for step in log.steps if step is not self]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._register()
+
+    def _register(self) -> None:
+        _steps_behind.update(dict.fromkeys(self._keys(), self))
+
+    def _keys(self) -> Iterator[int]:
+        for edit in self.edits if self.is_built_in else ():
+            yield from map(
+                id, [edit.module, *edit.attributes.values()] if isinstance(edit, Retype) else [edit]
+            )
 
 
-class History:
+class UndoLog:
     """``steps`` were applied to the object itself, and others to its ``parts``, by path."""
 
     def __init__(self) -> None:
@@ -46,34 +71,53 @@ class History:
 
 def commit(plan: Plan, applied: Any) -> Step:
     """Make the plan's edits and log them: all, or none if one fails."""
-    step = Step(plan.model, applied, plan.mesh, plan.report, [], next(_clock))
+    step = Step(plan.model, applied, plan.mesh, plan.report, [], next(_clock), plan.strict)
     plan.report.before = _classes(plan.model)
-    history = _detach(plan.model)  # an edit may swap the model's whole __dict__
     try:
-        try:
+        with detached(plan.model) as log:
+            log.steps.append(step)
             for edit in plan.edits:
                 edit.apply()
                 step.edits.append(edit)
-        finally:
-            history.steps.append(step)
-            _attach(plan.model, history)
     except BaseException:
         step.revert()
         raise
     plan.report.after = _classes(plan.model)
+    step._register()
     return step
 
 
+def step_behind(part: Any) -> Step | None:
+    """The built-in pass that a wrapped method, a retyped module or one of its new attributes is due to."""
+    return _steps_behind.get(id(part))
+
+
+def advance_clock(time: int) -> None:
+    """Make the steps to come later than one from another process."""
+    global _clock
+    _clock = count(max(next(_clock), time + 1))
+
+
+@contextmanager
+def detached(owner: Any) -> Iterator[UndoLog]:
+    """The log of ``owner``, which is without it meanwhile: an edit may swap a model's whole ``__dict__``."""
+    log: UndoLog = vars(owner).pop(_ATTRIBUTE, None) or UndoLog()
+    try:
+        yield log
+    finally:
+        if log.steps or log.parts:
+            vars(owner)[_ATTRIBUTE] = log
+
+
 def own_steps(model: nn.Module) -> list[Step]:
-    return list(vars(model).get(_ATTRIBUTE, History()).steps)
+    return list(vars(model).get(_ATTRIBUTE, UndoLog()).steps)
 
 
 def remember_parts(root: Any, parts: dict[str, nn.Module]) -> None:
     """Let ``root``, which need not be a module, lead to the models inside it that were rewritten."""
     if hasattr(root, "__dict__"):
-        history = _detach(root)
-        history.parts |= {path: part for path, part in parts.items() if part is not root}
-        _attach(root, history)
+        with detached(root) as log:
+            log.parts |= {path: part for path, part in parts.items() if part is not root}
 
 
 def forget_parts(root: Any) -> None:
@@ -105,14 +149,4 @@ def _parts(root: Any) -> Iterator[tuple[str, nn.Module]]:
         for name, value in root.items() if isinstance(root, dict) else members:
             if isinstance(value, nn.Module):
                 yield str(name), value
-    yield from getattr(root, "__dict__", {}).get(_ATTRIBUTE, History()).parts.items()
-
-
-def _detach(owner: Any) -> History:
-    history: History = vars(owner).pop(_ATTRIBUTE, None) or History()
-    return history
-
-
-def _attach(owner: Any, history: History) -> None:
-    if history.steps or history.parts:
-        vars(owner)[_ATTRIBUTE] = history
+    yield from getattr(root, "__dict__", {}).get(_ATTRIBUTE, UndoLog()).parts.items()

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from surgery.comm.mesh import Mesh
+from surgery.mesh.mesh import Mesh
 from surgery.rewrite.edits import Configure, Edit, Replace, Retype, Wrap, Wrapper
 from surgery.rewrite.matching import Selectors, select, select_subtrees
 from surgery.rewrite.paths import resolve, resolve_method

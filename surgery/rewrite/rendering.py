@@ -1,16 +1,13 @@
 """A report as the module tree before and after the passes."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from surgery.display import html
 from surgery.display.text import counted
 from surgery.rewrite.paths import join
-
-if TYPE_CHECKING:
-    from surgery.rewrite.report import PassReport, Report
+from surgery.rewrite.report import PassReport
 
 _MOST_EXPANDED = 8
 _INSIDE: dict[html.Tone, str] = {"changed": "matched", "warning": "skipped", "bad": "gathered"}
@@ -51,21 +48,19 @@ class _Node:
         return ((f"{run[0]}-{run[-1]}" if run[1:] else run[0], self.children[run[0]]) for run in runs)
 
 
-def as_text(report: "Report") -> str:
+def as_text(passes: Sequence[PassReport]) -> str:
     def lines(name: str, node: _Node, indent: str) -> Iterator[str]:
         marks = "".join(f"  [{text}]" for _, text in node.marks)
         yield indent + ": ".join(filter(None, [name, node.classes])) + marks
         for row in node.rows():
             yield from lines(*row, indent + "  ")
 
-    root = _tree(report)
+    root = _tree(passes)
     rows = [("", root)] if root.classes else root.rows()  # a pipeline is no module
-    return "\n".join(line for row in rows for line in lines(*row, "")) or str(report)
+    return "\n".join(line for row in rows for line in lines(*row, ""))
 
 
-def as_html(report: "Report") -> html.Html:
-    if not report.passes:
-        return html.panel(report)
+def as_html(passes: Sequence[PassReport]) -> html.Html:
     rows = [
         (
             html.tag("b", entry.title),
@@ -73,19 +68,19 @@ def as_html(report: "Report") -> html.Html:
             len(entry.skipped),
             html.join(*(html.tag("div", line) for line in entry.remarks())),
         )
-        for entry in report.passes
+        for entry in passes
     ]
-    gathers = report.gathers.total()
+    gathers = sum(entry.gathers.total() for entry in passes)
     return html.panel(
         html.table(["pass", "matched", "skipped", ""], rows, "<>>"),
         html.badge(f"fallback gathers: {gathers}", "warning" if gathers else "good"),
-        _element("", _tree(report), expanded=True),
+        _element("", _tree(passes), expanded=True),
     )
 
 
-def _tree(report: "Report") -> _Node:
+def _tree(passes: Sequence[PassReport]) -> _Node:
     root, known = _Node(), set[str]()
-    for entry in report.passes:
+    for entry in passes:
         for path, name in entry.before.items():
             if join(entry.target, path) not in known:
                 root.at(join(entry.target, path)).before = name
@@ -98,7 +93,7 @@ def _tree(report: "Report") -> _Node:
     return root
 
 
-def _marks(entry: "PassReport") -> Iterator[tuple[str, html.Tone, str]]:
+def _marks(entry: PassReport) -> Iterator[tuple[str, html.Tone, str]]:
     """What there is to say of each module. A method is shown at the module that it belongs to."""
     methods = defaultdict(list)
     for path, done in entry.matched.items():
@@ -113,7 +108,7 @@ def _marks(entry: "PassReport") -> Iterator[tuple[str, html.Tone, str]]:
         yield _module_of(path, entry), "bad", f"gathered {count}x for {operation}"
 
 
-def _module_of(path: str, entry: "PassReport") -> str:
+def _module_of(path: str, entry: PassReport) -> str:
     while path and path not in entry.before and path not in entry.after:
         path = path.rpartition(".")[0]
     return path

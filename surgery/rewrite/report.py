@@ -1,10 +1,8 @@
-"""What the passes did to a model."""
+"""What one pass did to a model."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-
-from surgery.rewrite.rendering import as_html, as_text
 
 _MOST_PATHS = 4
 
@@ -50,29 +48,6 @@ class PassReport:
 
     def __str__(self) -> str:
         return "\n  ".join([self.title, *self.details()])
-
-
-@dataclass(frozen=True, repr=False)
-class Report:
-    """What matched, what was skipped and why, and which operations had to gather so far."""
-
-    passes: tuple[PassReport, ...]
-
-    @property
-    def gathers(self) -> Counter[tuple[str, str]]:
-        return sum((entry.gathers for entry in self.passes), Counter())
-
-    def __repr__(self) -> str:
-        if not self.passes:
-            return "no passes applied"
-        return "\n".join([*map(str, self.passes), f"fallback gathers: {self.gathers.total()}"])
-
-    def tree(self) -> str:
-        """The module tree, with each module's class before and after, and what was done or why not."""
-        return as_text(self)
-
-    def _repr_html_(self) -> str:
-        return as_html(self)
 
 
 def _grouped(descriptions: dict[str, str]) -> Iterator[str]:

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, fx, nn
 from torch.fx.proxy import TraceError
 
+from surgery._device import accelerator_type
 from surgery._snapshot import Snapshot
 from surgery._tree import ATOMS, map_operands
-from surgery.comm.device import accelerator_type
 
 __all__ = ["TraceError"]
 
@@ -37,7 +37,7 @@ def trace(module: nn.Module, /, *args: Any, **kwargs: Any) -> fx.GraphModule:
     and has the module's members under ``module``.
 
     Raises:
-        TraceError: If the code branches on a tensor, changes state, draws noise that the graph would
+        TraceError: If the code branches on a tensor, changes state, draws random numbers that the graph would
             freeze, or switches autograd or autocast.
     """
     return fx.GraphModule(Holder(module), trace_graph(module, args, kwargs))
@@ -55,14 +55,14 @@ def trace_graph(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
             )
             return type(module).forward(module, *traced_args, **traced_kwargs)
 
-    before, noise = Snapshot((module, torch.default_generator)), torch.get_rng_state()
+    before, rng_state = Snapshot((module, torch.default_generator)), torch.get_rng_state()
     try:
         with _type_checks_answered():
             graph = _Tracer().trace(Call(module))
         if any(before.changes()) or before.opaque_change():
             raise TraceError("forward changes the module's state")
-        if not torch.equal(noise, torch.get_rng_state()):
-            raise TraceError("forward draws noise of a fixed shape")
+        if not torch.equal(rng_state, torch.get_rng_state()):
+            raise TraceError("forward draws random numbers of a fixed shape")
     except TraceError:
         raise
     except Exception as error:

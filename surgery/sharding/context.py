@@ -1,30 +1,46 @@
 """What a sharded tensor knows of the model that it travels through."""
 
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar
-from weakref import WeakValueDictionary
+from dataclasses import dataclass, field, fields
+from typing import Any, ClassVar
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 from torch import nn
 
-from surgery._stack import running_module
+from surgery._stack import callers
+from surgery.sharding.attention.grid import AttentionGrid
 
-if TYPE_CHECKING:
-    from surgery.sharding.attention.grid import AttentionGrid
+
+class _WeakModel:
+    """A gradient refers to its context. The collector can't see ``.grad``, so that must close no cycle."""
+
+    def __get__(self, context: Any, owner: type) -> nn.Module | None:
+        model: nn.Module | None = context and context._model and context._model()
+        return model
+
+    def __set__(self, context: Any, model: nn.Module | None) -> None:
+        context._model = None if model is None else ref(model)
 
 
 @dataclass(eq=False)
 class Context:
-    """Counts fallback gathers by module path and operation, or refuses them if ``strict``."""
+    """Counts fallback gathers by module path and operation, or refuses them if ``strict``.
 
-    model: nn.Module | None = None
+    It also keeps the specs and plans of its tensors, which so go when the model does.
+    """
+
+    model: _WeakModel = _WeakModel()
     #: None for tensors of one rank, where a gather is only a copy.
     gathers: Counter[tuple[str, str]] | None = field(default_factory=Counter)
     strict: bool = False
     #: How to attend over sharded tokens. By default each rank fetches all keys and values.
-    attention: "AttentionGrid | None" = None
-    #: Whether pads, upsamples and concatenations are put off, in case a convolution follows.
+    attention: AttentionGrid | None = None
+    #: Whether pads, upsamples and concatenations give lazy views, in case a convolution follows.
     defers: bool = False
+
+    specs: WeakValueDictionary[Any, Any] = field(init=False, repr=False)
+    plans: dict[Any, Any] = field(init=False, repr=False)
+    _paths: WeakKeyDictionary[nn.Module, str | None] = field(init=False, repr=False)
 
     #: A compiled graph can hold a number, but no object.
     by_id: ClassVar["WeakValueDictionary[int, Context]"] = WeakValueDictionary()
@@ -32,7 +48,15 @@ class Context:
     def __new__(cls, *_: Any, **__: Any) -> "Context":
         self = super().__new__(cls)
         cls.by_id[id(self)] = self
+        self.specs, self.plans, self._paths = WeakValueDictionary(), {}, WeakKeyDictionary()
         return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {each.name: getattr(self, each.name) for each in fields(self) if each.init}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
 
     def record(self, operation: str) -> None:
         if self.strict:
@@ -46,5 +70,14 @@ class Context:
         return RuntimeError(f"in {self._running_module()}: {message}")
 
     def _running_module(self) -> str:
-        path = None if self.model is None else running_module(self.model)
-        return path or "the backward pass or outside the model"
+        """The path of the innermost one of the model's modules on the call stack."""
+        for caller, _ in callers() if self.model is not None else ():
+            if isinstance(caller, nn.Module) and (path := self._path_of(caller)) is not None:
+                return path or type(caller).__name__
+        return "the backward pass or outside the model"
+
+    def _path_of(self, module: nn.Module) -> str | None:
+        if module not in self._paths:
+            assert self.model is not None
+            self._paths.update({module: None} | {each: path for path, each in self.model.named_modules()})
+        return self._paths[module]

@@ -1,37 +1,44 @@
-"""Sending each operation on a sharded tensor to its rule, or to the gather that stands in for one."""
+"""Where torch hands over an operation on a distributed tensor. A warm one looks its plan up and runs it."""
 
-from contextlib import nullcontext
-from functools import cache
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from surgery._meta import blank, dense_like, infer
+from surgery._meta import Geometry, infer
 from surgery._torch import (
     OpOverload,
     decompose,
-    is_composite,
-    set_geometry,
+    is_autocasting,
+    opened,
+    set_grad_mode,
     with_torch_function,
     without_torch_function,
-    written_tensors,
 )
-from surgery._torch.compiler import is_tracing, refuse_to_trace
-from surgery._tree import map_operands, map_result, operands
-from surgery.sharding.pool import call_with_pooled, is_pooled, meets_pooled
-from surgery.sharding.replica import Replica
-from surgery.sharding.rules.lists import on_lists, takes_lists
-from surgery.sharding.rules.pointwise import ELEMENTWISE, elementwise, is_pointwise, pointwise
-from surgery.sharding.table import FUNCTIONS, OPERATORS, SUBSTITUTES, Call, Rule
-from surgery.sharding.tensor import DistributedTensor, ShardedTensor, gathered, whole, with_plain_gradient
-from surgery.sharding.tracing import fixed, traced
+from surgery._torch.compiler import TRACED_TYPES, Flatten, is_tracing, uncompiled
+from surgery._tree import map_operands, operands
+from surgery.local.device import differentiates_composites
+from surgery.local.tuning import current_tuning
+from surgery.sharding import tracing
+from surgery.sharding.execution import Runner, runner_for
+from surgery.sharding.fallback import context_of, gather_function
+from surgery.sharding.fully_sharded import (
+    call_with_gathered_weights,
+    is_fully_sharded,
+    needs_gathered_weights,
+)
+from surgery.sharding.operators import call_operator, geometries, is_unsettled, needs_totals, with_arguments
+from surgery.sharding.plan import RULES, SUBSTITUTES, Call, Decomposition, Rule, substituted
+from surgery.sharding.replica import ReplicaView
+from surgery.sharding.rules.pointwise import ELEMENTWISE, pointwise
+from surgery.sharding.shortcuts import AUTOCAST, FUNCTIONS, shortcut
+from surgery.sharding.signature import cached, describe, symbolic
+from surgery.sharding.subclass import DistributedTensor, PartialTensor, Proxy, ShardedTensor
+from surgery.sharding.tensor import full_tensor, own_shard, settled, total_of, with_plain_gradient
 
 aten = torch.ops.aten
 
-# These need the very tensors that they were given.
-_SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
-_AUTOGRAD_CALLS = frozenset({torch.autograd.grad, torch.autograd.backward, Tensor.backward, _SET_GRAD})
 #: These read no values.
 QUERIES = frozenset(
     {Tensor.size, Tensor.dim, Tensor.numel, Tensor.stride, Tensor.storage_offset, Tensor.is_contiguous}
@@ -40,105 +47,197 @@ QUERIES = frozenset(
     | {getattr(Tensor, name).__get__ for name in ("layout", "is_nested", "is_meta", "is_cpu", "is_cuda")}
 )
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
+_SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
 _WRITING_OPERATORS = frozenset(
     {"__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__imod__", "__ifloordiv__", "__idiv__"}
 )
-_OUT_OF_PLACE = {
-    aten.squeeze_.default: aten.squeeze.default,
-    aten.squeeze_.dim: aten.squeeze.dim,
-    aten.squeeze_.dims: aten.squeeze.dims,
-    aten.unsqueeze_.default: aten.unsqueeze.default,
-    aten.transpose_.default: aten.transpose.int,
-    aten.t_.default: aten.t.default,
-    aten.detach_.default: aten.detach.default,
-}
+# These read the memory of a tensor of positions, and call no operator on it.
+_READ_POSITIONS = frozenset({torch.tensor_split, Tensor.tensor_split})
+_DISPATCHED_TYPES = frozenset({ShardedTensor, PartialTensor, *TRACED_TYPES})
 
 
-def call_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """``__torch_function__``: above autograd and autocast."""
+@uncompiled
+def __torch_function__(
+    cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None, is_traced: bool = False
+) -> Any:
+    """Above autograd and autocast. Most of a call's host time is spent here, so it is one function."""
+    if len(types) > 1 and any(issubclass(kind, Proxy) for kind in types):
+        return NotImplemented
     if func in QUERIES:
         with without_torch_function():
-            return func(*args, **kwargs)
-    if is_tracing():
-        return traced(lambda *args, **kwargs: _call_function(func, args, kwargs), *args, **kwargs)
-    return _call_function(func, args, kwargs)
-
-
-def _call_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if (substitute := SUBSTITUTES.get(func)) is not None:
-        return substitute(*args, **kwargs)
+            return func(*args, **kwargs) if kwargs else func(*args)
+    kwargs = kwargs or {}
+    if is_tracing() and not is_traced:
+        return tracing.traced(partial(_call_traced, func), *args, **kwargs)
+    if func in SUBSTITUTES:
+        return SUBSTITUTES[func](*args, **kwargs)
     with without_torch_function():
-        if func == _SET_DATA:
-            return _set_data(*args)
-        if func in _AUTOGRAD_CALLS:
+        with_autograd = torch.is_grad_enabled()
+        key: list[Any] = [func, current_tuning(), is_traced, with_autograd]
+        tensors: list[Any] = []
+        try:
+            context = describe(args, kwargs, key, tensors, func not in RULES and func not in FUNCTIONS)
+        except RuntimeError:  # a sparse or nested tensor, which has no strides
+            if _writes_first_argument(func) and args and isinstance(args[0], DistributedTensor):
+                return func(*args, **kwargs)  # the operator's own fallback writes the result back
+            return gather_function(func, args, kwargs)
+        if context is None:
             return func(*args, **kwargs)
-        if meets_pooled(args, kwargs) and not _may_write_pooled(func, args, kwargs):
-            with with_torch_function():
-                return call_with_pooled(func, args, kwargs)
-        if (rule := FUNCTIONS.get(func)) is not None:
-            return _apply_function_rule(rule, func, args, kwargs)
-        if torch.is_grad_enabled():
-            if args and _is_plain(args[0]) and _writes_first_argument(func):
-                return _gather_function(func, args, kwargs)
-            args, kwargs = map_operands(with_plain_gradient, args, kwargs)
-        elif func in ELEMENTWISE and (result := elementwise(func, args, kwargs)) is not None:
-            return result
+        if with_autograd:
+            key += [type(x) is not float and x.requires_grad for x in tensors]
+        if is_autocasting():
+            key += _autocast_dtypes(tensors)
+        return cached(context, tuple(key), _plan_function, func, args, kwargs, tensors)(tensors, args, kwargs)
+
+
+@uncompiled
+def __torch_dispatch__(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Below autograd and autocast."""
+    if not _DISPATCHED_TYPES.issuperset(types):
+        return NotImplemented
+    kwargs, with_autograd = kwargs or {}, torch.is_grad_enabled()
+    set_grad_mode(False)
+    try:
+        with without_torch_function():
+            if is_tracing():
+                args, kwargs = tracing.fixed(args, kwargs)
+            return call_operator(func, args, kwargs, with_autograd)
+    finally:
+        set_grad_mode(with_autograd)
+
+
+def _call_traced(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return __torch_function__(DistributedTensor, func, (), args, kwargs, is_traced=True)
+
+
+def _autocast_dtypes(tensors: list[Any]) -> list[Any]:
+    devices = {x.device.type for x in tensors if type(x) is not float and not x.is_meta}
+    return [torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind) for kind in sorted(devices)]
+
+
+def _plan_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Any]) -> Runner:
+    if func == _SET_DATA:
+        return lambda _, args, kwargs: _set_data(*args)
+    if func == _SET_GRAD:  # it needs the very tensor that it was given
+        return with_arguments(_call, func)
+    if needs_gathered_weights(args, kwargs) and not _may_write_fully_sharded(func, args, kwargs):
+        return with_arguments(partial(_with_rules, call_with_gathered_weights), func)
+    with_autograd = torch.is_grad_enabled()
+    if func in _READ_POSITIONS and any(isinstance(x, DistributedTensor) for x in operands(args[1:], kwargs)):
+        return with_arguments(_with_plain_positions, func)
+    if func in RULES and not isinstance(func, OpOverload):
+        return _plan_rule(RULES[func], func, symbolic(func, args, kwargs, False, with_autograd))
+    if with_autograd and args and _is_plain(args[0]) and _writes_first_argument(func):
+        return with_arguments(gather_function, func)
+    if with_autograd and any(isinstance(x, Tensor) and x.requires_grad for x in tensors):
+        in_steps = differentiates_composites(next(operands(args, kwargs), torch.empty(0)).device)
+        return with_arguments(_with_plain_gradients, _in_steps(func, args, kwargs) if in_steps else func)
+    return _plan_without_autograd(func, args, kwargs, tensors) or with_arguments(_call, func)
+
+
+def _plan_rule(rule: Rule, func: Any, call: Call | None) -> Runner:
+    if call is None:
+        return with_arguments(_on_settled, func)
+    args, kwargs = geometries(call)
+    if (
+        len({x.dtype for x in call.tensors if x.dtype.is_floating_point}) > 1
+    ):  # autocast does not reach meta tensors
+        args, kwargs = substituted((args, kwargs), _in_float32, Geometry)
+    call.out = infer(func, args, kwargs)
+    plan = (
+        rule(call, *call.args, **call.kwargs) if isinstance(call.out, Tensor) and call.out.numel() else None
+    )
+    if needs_totals(call, plan):
+        return with_arguments(_on_settled, func)
+    if plan is None:
+        return with_arguments(partial(gather_function, valid=call.out is not None), func)
+    if isinstance(plan, Decomposition):
+        return with_arguments(_with_plain_gradients, func)
+    nested, tracked = call.leader.group.level > 0, any(x.tracked for x in call.tensors)
+    return runner_for(plan, call.context, nested=nested, differentiable=tracked)
+
+
+def _plan_without_autograd(
+    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Any]
+) -> Any:
+    """A runner that spares the call its way through torch's dispatcher, if there is one."""
+    if kwargs.get("out") is not None or kwargs.get("inplace"):
+        return None
+    if func in ELEMENTWISE:
+        if (call := symbolic(func, args, kwargs, True, False)) is None:
+            return with_arguments(_on_settled, func)
+        call.out = infer(func, *geometries(call))
+        if not isinstance(call.out, Tensor) or not call.out.numel() or (plan := pointwise(call)) is None:
+            return None
+        if needs_totals(call, plan):
+            return with_arguments(_on_settled, func)
+        return runner_for(plan, call.context, nested=call.leader.group.level > 0, differentiable=False)
+    if func not in FUNCTIONS or is_tracing() or (func in AUTOCAST and is_autocasting()):
+        return None
+    call = symbolic(func, args, kwargs, False, False)
+    is_simple = all(isinstance(x, ShardedTensor) or type(x) in (Tensor, torch.nn.Parameter) for x in tensors)
+    return (
+        shortcut(call, tensors) if call and is_simple and not any(map(is_unsettled, call.tensors)) else None
+    )
+
+
+def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return func(*args, **kwargs)
+
+
+def _with_rules(function: Any, *arguments: Any) -> Any:
+    with with_torch_function():
+        return function(*arguments)
+
+
+def _on_settled(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    args, kwargs = map_operands(settled, args, kwargs)
+    with with_torch_function():
         return func(*args, **kwargs)
 
 
-def call_operator(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """``__torch_dispatch__``: below autograd and autocast."""
-    with_autograd = torch.is_grad_enabled()
-    with without_torch_function(), torch.no_grad():
-        if is_tracing():
-            args, kwargs = fixed(args, kwargs)
-        rule = _operator_rule(op)
-        if rule is None and is_composite(op):
-            return decompose(op, args, kwargs)
-        if _is_inplace_view(op):
-            return _reshape_in_place(op, args, kwargs)
-        if op.is_view:
-            # Autograd links a view to its base, which it can only do if both are of one kind.
-            with torch.inference_mode(args[0].is_inference()), torch.no_grad():
-                result = _apply_operator_rule(rule, op, args, kwargs)
-                return _gather_view(op, args, kwargs) if result is None else result
-        written = [t.memory for t in written_tensors(op, args, kwargs) if isinstance(t, ShardedTensor)]
-        for memory in written:
-            memory.prepare_write(with_autograd and any(t.requires_grad for t in operands(args, kwargs)))
-        if takes_lists(op):
-            result = on_lists(op, args, kwargs)
-        elif (result := _apply_operator_rule(rule, op, args, kwargs)) is None:
-            result = NotImplemented
-        if result is NotImplemented:
-            result = _gather_operator(op, args, kwargs)
-        for memory in written:
-            memory.writes += 1
-        return result
+def _with_plain_gradients(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return _call(func, *map_operands(with_plain_gradient, args, kwargs))
 
 
-def _leader(kind: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The operand whose context the call runs in: the first of the outermost level whose gathers count."""
-    leader = None
-    for tensor in operands(args, kwargs):
-        if isinstance(tensor, kind) and (leader is None or _precedence(tensor) > _precedence(leader)):
-            leader = tensor
-    return leader
+def _with_plain_positions(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    source = args[0] if args else kwargs["input"]
+    context_of(args, kwargs).record(func.__name__)
+    return _call(func, *map_operands(lambda x: x if x is source else full_tensor(x), args, kwargs))
 
 
-def _precedence(tensor: Any) -> tuple[int, bool]:
-    level = tensor.cut.group.level if isinstance(tensor, ShardedTensor) else 0
-    return level, tensor.context.gathers is not None
+def _in_steps(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """``func`` as torch's own steps, which autograd then records one by one."""
+    name = getattr(func, "__name__", "")
+    if name in ("matmul", "__matmul__") and not kwargs:
+        return lambda *args: decompose(aten.matmul.default, args, {})
+    if name == "repeat_interleave" and args and type([*args, kwargs.get("repeats")][1]) is int:
+        return lambda *args, **kwargs: decompose(aten.repeat_interleave.self_int, args, kwargs)
+    return func
+
+
+def _in_float32(geometry: Geometry) -> Geometry:
+    return geometry._replace(dtype=torch.float32) if geometry.dtype.is_floating_point else geometry
 
 
 def _set_data(tensor: Tensor, new: Tensor) -> None:
     """``Module.to`` does this to weights and to their gradients."""
-    both = isinstance(tensor, ShardedTensor) and isinstance(new, ShardedTensor)
-    if not both or tensor.cut != new.cut or not tensor.cut.group.level:  # type: ignore[attr-defined]
-        raise _leader(DistributedTensor, (tensor, new), {}).context.error(
+    if isinstance(tensor, PartialTensor) and (new.shape, new.dtype) == (tensor.shape, tensor.dtype):
+        total_of(tensor)  # on every rank, in its turn
+        tensor.total = settled(new.detach())
+        return
+    if not (
+        isinstance(tensor, ShardedTensor)
+        and isinstance(new, ShardedTensor)
+        and tensor.spec.layout == new.spec.layout
+        and tensor.group.level
+    ):
+        raise context_of((tensor, new), {}).error(
             "assigning to .data can't involve a sharded tensor: use copy_()"
         )
     _SET_DATA(tensor, new)
-    vars(tensor).update(held=vars(new)["held"], memory=vars(new)["memory"])
+    spec = tensor.spec.replace(geometry=new.spec.geometry, device=new.spec.device)
+    tensor.local, tensor.spec, tensor.memory = new.local, spec, new.memory
 
 
 def _is_plain(value: Any) -> bool:
@@ -146,118 +245,37 @@ def _is_plain(value: Any) -> bool:
 
 
 def _writes_first_argument(func: Any) -> bool:
-    name = getattr(func, "__name__", "")
+    name = getattr(func, "__name__", "").split(".")[0]
     return name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
 
 
-def _may_write_pooled(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+def _may_write_fully_sharded(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Torch's functions on lists of weights have names that start with one underscore."""
     if args and isinstance(args[0], list) and getattr(func, "__name__", "").startswith("_"):
         return True
-    return is_pooled(kwargs.get("out")) or (
-        _writes_first_argument(func) and is_pooled(next(operands(args, kwargs)))
+    return is_fully_sharded(kwargs.get("out")) or (
+        _writes_first_argument(func) and is_fully_sharded(next(operands(args, kwargs)))
     )
 
 
-def _as_float32_meta(tensor: Tensor) -> Tensor:
-    """Autocast does not reach meta tensors, which would object to mixed precision."""
-    if not tensor.is_floating_point():
-        return tensor
-    like: Tensor = infer(torch.empty_like, (tensor,), {"dtype": torch.float32})
-    return like
+def _to_local(tensor: Tensor) -> Tensor:
+    return _to_local(own_shard(tensor)) if isinstance(tensor, ShardedTensor) else tensor
 
 
-def _apply_function_rule(rule: Rule, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    args, kwargs = map_operands(
-        lambda t: t.settled() if isinstance(t, DistributedTensor) else t, args, kwargs
-    )
-    if (sharded := _leader(ShardedTensor, args, kwargs)) is None:
-        return func(*args, **kwargs)
-    out = infer(func, *map_operands(_as_float32_meta, args, kwargs))
-    if isinstance(out, Tensor) and out.numel():
-        with with_torch_function() if sharded.cut.group.level else nullcontext():  # for sharded pieces
-            result = rule(Call(func, args, kwargs, out, sharded.context), *args, **kwargs)
-        if result is not None:
-            return result
-    return _gather_function(func, args, kwargs, valid=out is not None)
+# What a checkpoint recomputes inside these has to meet the rules.
+SUBSTITUTES.update(
+    {func: opened(func) for func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward)}
+)
 
-
-def _gather_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], valid: bool = True) -> Any:
-    """An invalid call is made before it is counted, so that even ``strict`` shows torch's own error."""
-    context, name = _leader(DistributedTensor, args, kwargs).context, func.__name__
-    if valid:
-        context.record(name)
-    args, kwargs = map_operands(whole, args, kwargs)
-    result = func(*args, **kwargs)
-    if not valid:
-        context.record(name)
-    return result
-
-
-@cache
-def _is_inplace_view(op: OpOverload) -> bool:
-    return torch.Tag.inplace_view in op.tags
-
-
-@cache
-def _is_pointwise(op: OpOverload) -> bool:
-    return is_pointwise(op) and not is_composite(op)
-
-
-def _operator_rule(op: OpOverload) -> Rule | None:
-    return OPERATORS.get(op) or (pointwise if _is_pointwise(op) else None)
-
-
-def _apply_operator_rule(
-    rule: Rule | None, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    if rule is None:
-        return None
-    # A kernel's stride order differs between devices, so `view` accepts whatever `reshape` does.
-    if (out := infer(aten.reshape.default if op is aten.view.default else op, args, kwargs)) is None:
-        return None
-    sharded = _leader(ShardedTensor, args, kwargs)
-    if isinstance(out, Tensor) and not out.numel():  # so no sharded tensor is empty on all ranks
-        return blank(out, kwargs.get("device") or sharded.device)
-    return rule(Call(op, args, kwargs, out, sharded.context), *args, **kwargs)
-
-
-def _gather_operator(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    sharded = {id(t): t for t in operands(args, kwargs) if isinstance(t, ShardedTensor)}
-    copies = {key: whole(tensor) for key, tensor in sharded.items()}
-    plain_args, plain_kwargs = map_operands(lambda t: copies.get(id(t), t), args, kwargs)
-    result = op(*plain_args, **plain_kwargs)
-    context = _leader(ShardedTensor, args, kwargs).context
-    context.record(str(op))
-    originals = {}
-    for tensor in written_tensors(op, args, kwargs):
-        if isinstance(tensor, ShardedTensor):
-            if (copy := copies[id(tensor)]).shape != tensor.shape:
-                raise context.error(f"{op} can't resize a sharded tensor")
-            tensor.local.copy_(tensor.cut.take(copy))
-            originals[id(copy)] = tensor
-    return map_result(lambda t: originals.get(id(t), t), result)
-
-
-def _gather_view(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    base, *rest = args
-    if op is aten.as_strided.default and (
-        base.storage_offset() or base.stride() != dense_like(base).stride()
-    ):
-        raise base.context.error("as_strided reaches outside this view of a sharded tensor: clone() it first")
-    replica = Replica(base, gathered(base, str(op)))
-    return replica.view(op(replica.copy, *rest, **kwargs), infer(op, args, kwargs))
-
-
-def _reshape_in_place(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if is_tracing():
-        refuse_to_trace(f"{op} reshapes a sharded tensor in place")
-    tensor = args[0]
-    view = call_operator(_OUT_OF_PLACE[op], args, kwargs) if op in _OUT_OF_PLACE else None
-    if not isinstance(view, ShardedTensor):
-        context = _leader(ShardedTensor, args, kwargs).context
-        raise context.error(f"{op} can't change a sharded tensor's shape or memory in place")
-    tensor.memory.prepare_write()  # a deferred view of it counts on its shape
-    set_geometry(tensor, view)
-    tensor.held, tensor.cut = view.local, view.cut
-    return tensor
+# The subclasses can't name these themselves, since everything here is written with them.
+SUBSTITUTES.update({DistributedTensor.full_tensor: full_tensor, ShardedTensor.to_local: _to_local})
+for _kind, _name, _member in [
+    (DistributedTensor, "__torch_function__", classmethod(__torch_function__)),
+    (ReplicaView, "__torch_function__", classmethod(__torch_function__)),  # torch has turned its own off
+    (ShardedTensor, "__torch_dispatch__", classmethod(__torch_dispatch__)),
+    (PartialTensor, "__torch_dispatch__", classmethod(__torch_dispatch__)),
+    (ShardedTensor, "__tensor_flatten__", Flatten(tracing.flatten, lambda x: not x.group.level)),
+    (ShardedTensor, "__tensor_unflatten__", staticmethod(tracing.unflatten)),
+    (ShardedTensor, "__coerce_same_metadata_as_tangent__", tracing.as_tangent),
+]:
+    setattr(_kind, _name, _member)

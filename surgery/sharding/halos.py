@@ -1,12 +1,15 @@
-"""The inputs at the edge of a rank's piece, exchanged without copying the piece. No gradient."""
+"""Convolving a lazy shard, whose edges are exchanged with the neighbours without copying it. No gradient."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
 
-from surgery.comm.collectives import Interval, any_traffic, overlap, start_exchange
-from surgery.local.convolution import Convolution
-from surgery.local.mosaic import ZERO, Mosaic
+from surgery.comm.group import Group
+from surgery.comm.intervals import Interval, overlap
+from surgery.comm.wire import start_send_recv
+from surgery.local.convolution import Convolution, Convolver
+from surgery.local.lazy import ZERO, LazyView, Reader
 from surgery.sharding.layout import Layout
 
 # Outputs that read a halo are computed twice when the exchange is overlapped, the second time by a
@@ -14,51 +17,104 @@ from surgery.sharding.layout import Layout
 _OVERLAP_BELOW = 1 / 128
 
 
-def convolve_with_halos(conv: Convolution, x: Mosaic, layout: Layout, wanted: Sequence[Interval]) -> Tensor:
-    """Convolve the positions ``wanted[rank]`` of the tensor whose pieces are ``x``."""
+def with_halos(
+    conv: Convolution,
+    x: LazyView,
+    pad: Callable[[LazyView], LazyView],
+    layout: Layout,
+    wanted: Sequence[Interval],
+) -> Convolver:
+    """For the positions ``wanted[rank]`` of the tensor whose local shard is ``x``.
+
+    ``pad`` adds the convolution's padding along the other dims, which need not travel.
+    """
     dim, (start, stop), (first, last) = layout.dim, layout.interval, wanted[layout.group.rank]
     axis = dim - conv.first_spatial
     step, extent = conv.stride[axis], conv.extents[axis]
-    wait = _start_fetch(x, layout, wanted)
+    exchange, joined = _plan_exchange(x, layout, wanted)
     if first == last:  # an idle rank still needs the dtype and the other sizes
-        wait()
-        return conv(x.with_index(dim, (ZERO,) * extent)).narrow(dim, 0, 0)
+        on_zeros = conv.plan(pad(joined.with_index(dim, (ZERO,) * extent)))
+        return lambda parts, *weights: on_zeros(exchange(parts)(), *weights).narrow(dim, 0, 0)
 
     count = (last - first - extent) // step + 1
     head = max(-((first - start) // step), 0) if start > 0 else 0
     tail = min((stop - first - extent) // step + 1, count) if stop < layout.size else count
     if count - (tail - head) > _OVERLAP_BELOW * count:
-        return conv(wait())
-    out = conv(x.window(dim, first - start, last - start))
-    x = wait()
-    for begin, end in (0, head), (tail, count):
-        if begin < end:
-            out.narrow(dim, begin, end - begin).copy_(conv(x.window(dim, *conv.inputs_for(axis, begin, end))))
-    return out
+        everything = conv.plan(pad(joined))
+        return lambda parts, *weights: everything(exchange(parts)(), *weights)
+
+    interior = conv.plan(pad(x.window(dim, first - start, last - start)))
+    edges = [
+        (begin, end - begin, conv.plan(pad(joined.window(dim, *conv.inputs_for(axis, begin, end)))))
+        for begin, end in ((0, head), (tail, count))
+        if begin < end
+    ]
+
+    def overlapped(parts: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
+        wait = exchange(parts)
+        out = interior(parts, weight, bias)
+        parts = wait()
+        for begin, length, edge in edges:
+            out.narrow(dim, begin, length).copy_(edge(parts, weight, bias))
+        return out
+
+    return overlapped
 
 
-def _start_fetch(x: Mosaic, layout: Layout, wanted: Sequence[Interval]) -> Callable[[], Mosaic]:
-    """As ``Layout.fetch``, but it returns a function that waits."""
+@dataclass(frozen=True)
+class _Exchange:
+    """Called on a shard's parts, it starts sending. What it returns waits, and adds the halos to them."""
+
+    group: Group
+    sends: list[tuple[int, Reader]]
+    #: The peer, the shape of its message, and what makes a part from that. In the order of the ranks.
+    receives: list[tuple[int, tuple[int, ...], Reader]]
+    #: How many of them come before this rank's own.
+    before: int
+
+    def __call__(self, parts: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
+        like = parts[0]
+        outboxes = [(peer, read(parts).contiguous()) for peer, read in self.sends]
+        inboxes = [(peer, like.new_empty(shape)) for peer, shape, _ in self.receives]
+        wait = start_send_recv(outboxes, inboxes, like.device, self.group)
+
+        def finish() -> Sequence[Tensor]:
+            wait()
+            halos = [read((inbox,)) for (_, inbox), (_, _, read) in zip(inboxes, self.receives)]
+            return [*halos[: self.before], *parts, *halos[self.before :]]
+
+        return finish
+
+
+def _plan_exchange(
+    x: LazyView, layout: Layout, wanted: Sequence[Interval]
+) -> tuple[Callable[[Sequence[Tensor]], Callable[[], Sequence[Tensor]]], LazyView]:
+    """The exchange, and the wanted positions as a view of the parts that it gives."""
     dim, me, held = layout.dim, layout.group.rank, layout.interval
 
-    def own(interval: Interval) -> Mosaic:
+    def own(interval: Interval) -> LazyView:
         return x.window(dim, interval[0] - held[0], interval[1] - held[0])
 
-    if not any_traffic(layout.intervals, tuple(wanted)):
-        return lambda: own(wanted[me])
-    outgoing = (overlap(held, interval) for interval in wanted)
-    sends = [[own((a, b)).read()] if a < b and rank != me else [] for rank, (a, b) in enumerate(outgoing)]
     incoming = [overlap(interval, wanted[me]) for interval in layout.intervals]
-    shapes = [[(*x.shape[:dim], b - a, *x.shape[dim + 1 :])] if a < b else [] for a, b in incoming]
-    received = start_exchange(sends, shapes, x.sample, layout.group)
-
-    def wait() -> Mosaic:
-        tensors, sources = received(), [rank for rank, (a, b) in enumerate(incoming) if a < b]
-        if not sources:
-            return own(wanted[me])
-        parts = [own(incoming[me]) if rank == me else x.margin(tensors[rank][0], dim) for rank in sources]
-        joined, origin = Mosaic.cat(parts, dim), incoming[sources[0]][0]
-        assert joined is not None
-        return joined.window(dim, wanted[me][0] - origin, wanted[me][1] - origin)
-
-    return wait
+    if all(
+        overlap(want, (0, layout.size)) == overlap(want, have) for want, have in zip(wanted, layout.intervals)
+    ):
+        return (lambda parts: lambda: parts), own(wanted[me])
+    outgoing = (overlap(held, interval) for interval in wanted)
+    sends = [
+        (rank, own((a, b)).reader(is_thin=True))
+        for rank, (a, b) in enumerate(outgoing)
+        if a < b and rank != me
+    ]
+    receives, views = [], []
+    for rank, (a, b) in enumerate(incoming):
+        if rank == me:
+            views.append(own((a, b)))
+        elif a < b:
+            view, read = x.margin(dim, b - a)
+            views.append(view)
+            receives.append((rank, (*x.shape[:dim], b - a, *x.shape[dim + 1 :]), read))
+    joined, origin = LazyView.cat(views, dim), min((a for a, b in incoming if a < b), default=wanted[me][0])
+    assert joined is not None
+    exchange = _Exchange(layout.group, sends, receives, sum(rank < me for rank, _, _ in receives))
+    return exchange, joined.window(dim, wanted[me][0] - origin, wanted[me][1] - origin)

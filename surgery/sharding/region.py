@@ -5,29 +5,37 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
+from itertools import compress, repeat
+from operator import and_, attrgetter, is_not, or_
 from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import unserializable_hook
 
 from surgery._scopes import setting
+from surgery._snapshot import Snapshot
 from surgery._torch import (
     after_backward,
     backward_id,
     next_node_number,
     running_node_number,
+    without_torch_function,
     write_count,
 )
+from surgery._torch.bulk import modules_in, slots_of
 from surgery._torch.compiler import compiling_the_method, uncompiled, without_compiler
 from surgery._tree import find, operands, replace
-from surgery.comm.agreement import lockstep
-from surgery.comm.collectives import tracks_grad
+from surgery.comm.consistency import consistency_check
 from surgery.comm.group import Group
+from surgery.comm.redistribute import tracks_grad
 from surgery.sharding.context import Context
-from surgery.sharding.deferral import Memory, next_memory_number
-from surgery.sharding.tensor import DistributedTensor, Proxy, ShardedTensor, cuts_of, on_local, whole
-from surgery.sharding.weights import cut_like
+from surgery.sharding.memory import Scope
+from surgery.sharding.subclass import DistributedTensor, PartialTensor, Proxy, ShardedTensor, layouts_of
+from surgery.sharding.tensor import full_tensor, map_local, pending_sums, settled
+from surgery.sharding.weights import shard_like
 
 
 class Region(NamedTuple):
@@ -96,6 +104,7 @@ class Exit:
 
     def __init__(self, axis: str, group: Group, owner: Any = None, inputs: Iterable[Tensor] = ()) -> None:
         self.axis, self.group, self.owner, self.first_node = axis, group, owner, next_node_number()
+        self._watched = -1
         tracked = [x for x in inputs if type(x) in (Tensor, nn.Parameter) and tracks_grad(x)]
         self._leaves = [x for x in tracked if x.is_leaf]
         for x in tracked:
@@ -106,22 +115,31 @@ class Exit:
         return _Exit.apply(tensor, self) if tracks_grad(tensor) else tensor
 
     def watch_gradients(self) -> None:
-        """The backward of a user's own ``autograd.Function`` can hand any tensor a gradient of any cut."""
+        """The backward of a user's own ``autograd.Function`` can hand any tensor a gradient of any layout."""
+        if self._watched == backward_id():
+            return
+        self._watched = backward_id()
         for leaf in self._leaves:
             if leaf.requires_grad:  # it may serve many calls, so its hook must not stay
                 after_backward(leaf.register_hook(_whole_gradient).remove)
-        after_backward(self._recut_gradients)
+        if isinstance(self.owner, nn.Module):
+            after_backward(partial(_shard_gradients_like_weights, self.owner))
 
-    def _recut_gradients(self) -> None:
-        for weight in self.owner.parameters() if isinstance(self.owner, nn.Module) else ():
-            grad = None if isinstance(weight, Proxy) else weight.grad
-            if grad is not None and any(isinstance(t, DistributedTensor) for t in (grad, weight)):
-                weight.grad = cut_like(grad, weight)
+
+def _shard_gradients_like_weights(model: nn.Module) -> None:
+    """No Python runs for a plain weight with a plain gradient, or for one with none."""
+    with without_torch_function():
+        weights = list(filter(attrgetter("is_leaf"), slots_of(modules_in([model])).tensors))
+        grads = list(map(attrgetter("grad"), weights))
+    either = map(or_, *(map(isinstance, tensors, repeat(DistributedTensor)) for tensors in (weights, grads)))
+    for weight, grad in compress(zip(weights, grads), map(and_, either, map(is_not, grads, repeat(None)))):
+        if not isinstance(weight, Proxy) and (fitting := shard_like(grad, weight)) is not grad:
+            weight.grad = fitting
 
 
 @unserializable_hook
 def _whole_gradient(grad: Tensor) -> Tensor:
-    return whole(grad)
+    return full_tensor(grad)
 
 
 class _Exit(torch.autograd.Function):
@@ -144,13 +162,11 @@ def is_weight(tensor: Tensor) -> bool:
     return isinstance(tensor, ShardedTensor) and tensor.is_weight
 
 
-def joined(tensor: Tensor) -> Tensor:
-    """``whole``, except that a micro-batch stays one."""
-    if isinstance(tensor, DistributedTensor):
-        tensor = tensor.settled()
-    if isinstance(tensor, ShardedTensor) and tensor.cut.group.takes_turns:
-        return on_local(whole, tensor) if isinstance(tensor.local, DistributedTensor) else tensor
-    return whole(tensor)
+def gathered(tensor: Tensor) -> Tensor:
+    """``full_tensor``, except that a micro-batch stays one."""
+    if isinstance(tensor := settled(tensor), ShardedTensor) and tensor.group.takes_turns:
+        return map_local(full_tensor, tensor) if isinstance(tensor.local, DistributedTensor) else tensor
+    return full_tensor(tensor)
 
 
 def run_in_region(
@@ -163,24 +179,34 @@ def run_in_region(
     context: Context | None = None,
 ) -> Any:
     """Call ``method``, then gather what it returns, and what it stored in its arguments and in ``owner``."""
-    first_memory = next_memory_number()
-    with region(axis, group, context):
+    # A backward pass inside the call stays on this thread, where what it recomputes finds the region open.
+    same_thread = torch.autograd.set_multithreading_enabled(False)
+    with same_thread, region(axis, group, context), pending_sums(), Scope() as scope:
         leave = Exit(axis, group, owner, find(Tensor, (args, kwargs)) if torch.is_grad_enabled() else ())
         result = method(*args, **kwargs)
-    if not Memory.alive:
-        return result
+    number, outlasted = scope.number, ref(scope)
+    del scope
 
     def gather(x: Tensor) -> Tensor:
-        return x if is_weight(x) else leave(joined(x))
+        x = settled(x) if isinstance(x, PartialTensor) else x
+        return leave(gathered(x)) if isinstance(x, DistributedTensor) and not is_weight(x) else x
 
-    def gather_if_new(x: Tensor) -> Tensor:
+    def gather_if_new(x: DistributedTensor) -> Tensor:
         """An older one is no activation of this call, but perhaps an offloaded copy of a split weight."""
-        return x if isinstance(x, ShardedTensor) and x.memory.number < first_memory else gather(x)
+        return gather(x) if x.memory.is_newer_than(number) or not isinstance(x, ShardedTensor) else x
 
     result = replace(DistributedTensor, gather, (result, args, kwargs), in_place=True)[0]
-    if Memory.alive:  # searching a large model takes a while
+    if outlasted() is not None and _holds_activations(owner, number):
         replace(DistributedTensor, gather_if_new, owner, in_place=True)
     return result
+
+
+def _holds_activations(owner: Any, scope_number: int) -> bool:
+    """Whether it is worth searching in Python. Autograd's graph, too, keeps activations alive."""
+    tensors = Snapshot(owner).tensors
+    held = list(compress(tensors, map(issubclass, map(type, tensors), repeat(DistributedTensor))))
+    scopes = set(map(attrgetter("memory.scope"), held)) - {None}
+    return not {ShardedTensor}.issuperset(map(type, held)) or any(x.number >= scope_number for x in scopes)
 
 
 @dataclass(frozen=True)
@@ -205,15 +231,17 @@ class Boundary:
         if group := self._recomputing_on(args, kwargs):
             with region(self.axis, group, self.context):  # compiled code sees only those that are open
                 return method(*args, **kwargs)
-        with lockstep(self.name, (args, kwargs), self.group, self.owner):
+        with consistency_check(self.name, (args, kwargs), self.group, self.owner):
             return run_in_region(self.axis, self.group, self.owner, method, args, kwargs, self.context)
 
     def _recomputing_on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Group | None:
         """The group of the region that the backward pass is running a part of again, if it is."""
         if (group := active_group(self.axis)) or backward_id() == -1:
             return group
-        cuts = (cut for tensor in operands(args, kwargs) for cut in cuts_of(tensor))  # no exit led here
-        groups = (cut.group for cut in cuts if cut.group.level == self.group.level)
+        layouts = (
+            each for tensor in operands(args, kwargs) for each in layouts_of(tensor)
+        )  # no exit led here
+        groups = (layout.group for layout in layouts if layout.group.level == self.group.level)
         return next((group for group in groups if group.size > 1 or self.group.size == 1), None)
 
 
@@ -231,14 +259,12 @@ class Unsharded:
 
 def call_with_plain_tensors(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Gather the arguments. Lists and dicts stay the same objects: they may be caches that get updated."""
-    if not Memory.alive:
-        return method(*args, **kwargs)
     pairs: list[tuple[Tensor, Tensor]] = []
 
     def gather(tensor: Tensor) -> Tensor:
         if is_weight(tensor):
             return tensor
-        pairs.append((tensor, whole(tensor).clone()))
+        pairs.append((tensor, full_tensor(tensor).clone()))
         return pairs[-1][1]
 
     args, kwargs = replace(DistributedTensor, gather, (args, dict(kwargs)), in_place=True)
@@ -270,4 +296,4 @@ def _stand_in(value: Any, pairs: list[tuple[Tensor, Tensor]]) -> Any:
 
 def pass_writes_on(original: Tensor, copy: Tensor) -> None:
     if copy.memory.writes if isinstance(copy, ShardedTensor) else write_count(copy) != 0:
-        original.copy_(joined(copy))
+        original.copy_(gathered(copy))

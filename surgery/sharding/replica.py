@@ -1,6 +1,6 @@
-"""Views that the pieces can't give.
+"""Views that the local shards can't give.
 
-Such a view is taken from a replica of its base: a gathered copy, or one cut at other places. The
+Such a view is taken from a replica of its base: a gathered copy, or one with other bounds. The
 replica is refreshed after a write to the base and written back after a write to the view, so the
 two alias as they would on one device.
 """
@@ -15,7 +15,8 @@ from surgery._meta import infer
 from surgery._torch import decompose, is_composite, make_wrapper, without_torch_function, written_tensors
 from surgery._torch.compiler import uncompiled
 from surgery._tree import map_operands, map_result, operands
-from surgery.sharding.tensor import DistributedTensor, ShardedTensor, piece, whole
+from surgery.sharding.subclass import DistributedTensor, ShardedTensor
+from surgery.sharding.tensor import full_tensor, local_shard
 
 
 class Replica:
@@ -36,7 +37,7 @@ class Replica:
             return
         if self.derived:
             raise self.base.context.error("a conjugate view was read after its sharded base was changed")
-        self.copy.copy_(self.base if isinstance(self.copy, ShardedTensor) else whole(self.base))
+        self.copy.copy_(self.base if isinstance(self.copy, ShardedTensor) else full_tensor(self.base))
         self._writes_seen = self.base.memory.writes
 
     def write_back(self, with_autograd: bool) -> None:
@@ -45,20 +46,28 @@ class Replica:
                 "this view of a conjugated, expanded or unfolded sharded tensor can't be written to"
             )
         self.base.memory.prepare_write(with_autograd)
-        self.base.local.copy_(piece(self.copy, self.base.cut))
+        self.base.local.copy_(local_shard(self.copy, self.base.spec.layout))
         self.base.memory.writes += 1
         self._writes_seen = self.base.memory.writes
 
 
 class ReplicaView(DistributedTensor):
-    """Stands for a view of a sharded tensor, and computes on ``value``, the same view of its replica."""
+    """Stands for a view of a sharded tensor, and computes on ``value``, the same view of its replica.
+
+    It has the spec and the memory of its base.
+    """
 
     value: Tensor
     replica: Replica
 
     def __new__(cls, value: Tensor, replica: Replica, like: Tensor) -> "ReplicaView":
         self = make_wrapper(cls, like, value.dtype, value.device)
-        self.value, self.replica, self.context = value, replica, replica.base.context
+        self.value, self.replica, self.spec, self.memory = (
+            value,
+            replica,
+            replica.base.spec,
+            replica.base.memory,
+        )
         return self
 
     @classmethod
@@ -82,9 +91,6 @@ class ReplicaView(DistributedTensor):
                     with_autograd and any(t.requires_grad for t in operands(args, kwargs))
                 )
             return map_result(_restoring(written), result)
-
-    def settled(self) -> Tensor:
-        return self.clone()
 
 
 def _may_overlap(tensor: Tensor) -> bool:

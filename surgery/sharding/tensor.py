@@ -1,344 +1,223 @@
-"""The sharded tensor, and the differentiable ways into and out of it.
+"""The differentiable ways into and out of a distributed tensor.
 
-Autograd sits above the subclass, so every rank records the same graph and a gradient always means
-the whole gradient, however it is stored. Between ``piece`` and ``wrap`` the ranks compute on plain
-local tensors, whose gradients are each rank's contribution.
+Autograd sits above the subclass, so every rank records the same graph, and a gradient always means the whole
+gradient, however it is stored. Between ``local_shard`` and ``from_shard`` the ranks compute on local tensors,
+whose gradients are each rank's contribution.
 
-A piece may itself be sharded, over a group of a lower level. The rules of the outer level then take it,
-and any other tensor of that lower level, for a plain one.
+The functions for a group take any tensor of a lower level for a plain one.
 """
 
-import copy
-import math
-from collections.abc import Callable, Sequence
-from functools import cache, partial
-from importlib import import_module
-from typing import Any, NoReturn
+import threading
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from surgery._meta import dense_like, infer, stride_order
-from surgery._torch import make_wrapper
-from surgery._torch.compiler import TRACED_TYPES, Flatten, is_tracing, refuse_to_cache, uncompiled
-from surgery.comm.collectives import all_reduce, tracks_grad
-from surgery.comm.group import Group, Level
-from surgery.comm.messages import digest, gather_numbers
-from surgery.comm.world import position
-from surgery.local.mosaic import Mosaic
+from surgery._meta import Geometry, dense_like, dense_meta, stride_order
+from surgery._torch.compiler import is_tracing
+from surgery.comm.collectives import all_reduce
+from surgery.comm.group import Group, Role
+from surgery.comm.redistribute import move, tracks_grad
+from surgery.comm.route import Route
 from surgery.sharding.context import Context
-from surgery.sharding.deferral import Deferred, Memory
-from surgery.sharding.layout import Layout
+from surgery.sharding.layout import Layout, Partial
+from surgery.sharding.spec import Inner, Spec
+from surgery.sharding.subclass import (
+    DistributedTensor,
+    PartialTensor,
+    ShardedTensor,
+    attach,
+    fits_inside,
+    nesting_of,
+    new_tensor,
+)
 
 
-@cache
-def _above(name: str) -> Any:
-    """A module that is written with these classes, and so can't be imported first."""
-    return import_module(f"surgery.sharding.{name}")
+class _Pending(threading.local):
+    is_allowed = False
+    tensor: PartialTensor | None = None
 
 
-class Proxy(Tensor):
-    """Stands for a tensor that is elsewhere or not there yet. It sees an operation before the rules do."""
-
-    __tensor_flatten__ = Flatten()
+_pending = _Pending()
 
 
-class DistributedTensor(Tensor):
-    """A tensor whose values are not at its own address. Whatever needs them there gathers or raises."""
-
-    context: Context
-    __tensor_flatten__ = Flatten()
-
-    @classmethod
-    @uncompiled
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if len(types) > 1 and any(issubclass(kind, Proxy) for kind in types):
-            return NotImplemented
-        return _above("dispatch").call_function(func, args, kwargs or {})
-
-    def settled(self) -> Tensor:
-        """The same values as a ``ShardedTensor`` or a plain tensor, for reading."""
-        raise NotImplementedError
-
-    @uncompiled
-    def tolist(self) -> Any:
-        return gathered(self, "tolist").tolist()
-
-    @uncompiled
-    def numpy(self, *, force: bool = False) -> Any:
-        array = gathered(self, "numpy").numpy(force=force)
-        array.flags.writeable = False  # a write could not reach the pieces
-        return array
-
-    @uncompiled
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return gathered(self, "pickle").detach().__reduce_ex__(protocol)
-
-    @uncompiled
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.detach().clone().requires_grad_(self.requires_grad)
-
-    @uncompiled
-    def data_ptr(self) -> NoReturn:
-        raise self.context.error(
-            "the memory of a sharded tensor was asked for, but no rank holds all of it. "
-            "Name the module in exclude= to give it whole tensors. To save split weights, use "
-            "surgery.save_checkpoint, or call surgery.undo first."
-        )
-
-    @uncompiled
-    def untyped_storage(self) -> torch.UntypedStorage:
-        if not is_tracing():  # the compiler only asks which tensors share one
-            self.data_ptr()
-        return super().untyped_storage()
-
-    @uncompiled
-    def __dlpack__(self, **_: Any) -> NoReturn:
-        self.data_ptr()
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        """Never communicates, so one rank may print alone."""
-        return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
-
-
-class ShardedTensor(DistributedTensor):
-    """Has the shape and strides of the one-device tensor, and holds this rank's piece in ``local``.
-
-    The shape, strides and layout are the same on every rank, and so is each decision made from them.
-    """
-
-    held: Tensor | Deferred
-    cut: Layout  # Tensor.layout is taken
-    memory: Memory
-
-    def __new__(
-        cls,
-        held: Tensor | Deferred,
-        layout: Any = None,
-        like: Any = None,
-        context: Any = None,
-        memory: Memory | None = None,
-        *,
-        requires_grad: bool | None = None,
-    ) -> Any:
-        if requires_grad is not None:  # offloading moves a weight as ``type(weight)(moved, requires_grad=)``
-            return nn.Parameter(held, requires_grad)  # type: ignore[arg-type]
-        self = make_wrapper(cls, like, held.dtype, held.device)
-        self.held, self.cut, self.context = held, _canonical(layout, like), context
-        self.memory = memory or Memory()
-        return self
-
-    @property
-    def local(self) -> Tensor:
-        return self.held.tensor() if isinstance(self.held, Deferred) else self.held
-
-    @local.setter
-    def local(self, piece: Tensor) -> None:
-        self.held = piece
-
-    @property
-    def deferred(self) -> Deferred | None:
-        """The piece, if it has not been written out."""
-        return self.held if isinstance(self.held, Deferred) and self.held.mosaic else None
-
-    @property
-    def mosaic(self) -> Mosaic:
-        """The piece, for reading without a gradient."""
-        return (self.deferred and self.deferred.mosaic) or Mosaic.of(self.local)
-
-    @classmethod
-    @uncompiled
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if any(kind is not cls and kind not in TRACED_TYPES for kind in types):
-            return NotImplemented
-        return _above("dispatch").call_operator(func, args, kwargs or {})
-
-    def settled(self) -> Tensor:
-        return self
-
-    __tensor_flatten__ = Flatten(
-        lambda self: _above("tracing").flatten(self), lambda self: not self.cut.group.level
-    )
-
-    @staticmethod
-    def __tensor_unflatten__(*args: Any) -> Any:
-        return _above("tracing").unflatten(*args)
-
-    def __coerce_same_metadata_as_tangent__(self, *args: Any) -> Any:
-        return _above("tracing").as_tangent(self, *args)
-
-    def _stable_hash_for_caching(self) -> NoReturn:
-        refuse_to_cache()
-
-    @property
-    def is_weight(self) -> bool:
-        """Whether it is a parameter or a buffer, which stays split between calls."""
-        return self.cut.group.level is Level.STAGE or isinstance(self, nn.Parameter)
-
-    @property
-    def placements(self) -> tuple[Layout, ...]:
-        """Its cuts, from the outermost in. This and the next two are named as in ``DTensor``."""
-        return tuple(cuts_of(self))
-
-    @uncompiled
-    def to_local(self) -> Tensor:
-        """What this rank holds."""
-        local = _unwrap(self)
-        return local.to_local() if isinstance(local, ShardedTensor) else local
-
-    @uncompiled
-    def full_tensor(self) -> Tensor:
-        """The whole, as a plain tensor. Every rank must ask."""
-        return whole(self)
-
-    @uncompiled
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        twin = super().__deepcopy__(memo)
-        if self.is_weight:
-            twin = nn.Parameter(twin, self.requires_grad) if isinstance(self, nn.Parameter) else twin
-            memo[id(self)] = twin
-            twin.context = copy.deepcopy(self.context, memo)  # type: ignore[attr-defined]
-        return twin
-
-
-def cuts_of(tensor: Tensor) -> list[Layout]:
-    """The cuts of any tensor, from the outermost in."""
-    return [tensor.cut, *cuts_of(tensor.local)] if isinstance(tensor, ShardedTensor) else []
-
-
-def fits_inside(tensor: ShardedTensor, group: Group) -> bool:
-    """Whether the rules for ``group`` may take ``tensor`` for a plain one."""
-    return bool(group.level) and all(group.encloses(cut.group) for cut in cuts_of(tensor))
+def from_shard(local: Tensor, spec: Spec) -> ShardedTensor:
+    """The tensor of which each rank gives its shard. ``spec`` must be dense."""
+    if tracks_grad(local):
+        joined: ShardedTensor = _FromShard.apply(local, spec)
+        return joined
+    if local.shape != spec.local_shape or spec.geometry.shape[spec.layout.dim] != spec.layout.size:
+        shapes = f"{tuple(local.shape)} does not fit {tuple(spec.geometry.shape)}"
+        raise spec.context.error(f"a local shard of shape {shapes}, {spec.layout}")
+    if local.dtype is not spec.geometry.dtype or local.device != spec.device:
+        spec = spec.to(local.dtype, local.device)
+    if type(local) is Tensor:  # these flags would not be honoured below dispatch
+        local = local.resolve_conj().resolve_neg()
+    return attach(in_order(local.detach() if local.requires_grad else local, spec.order), spec)
 
 
 def wrap(local: Tensor, layout: Layout, like: Tensor, context: Context) -> ShardedTensor:
-    """Join the ranks' pieces into a tensor with the shape and strides of the dense tensor ``like``."""
-    layout = _canonical(layout, like)
-    if local.shape != layout.local_shape(like.shape) or like.size(layout.dim) != layout.size:
-        raise context.error(
-            f"a piece of shape {tuple(local.shape)} does not fit {tuple(like.shape)}, {layout}"
-        )
-    if tracks_grad(local):
-        joined: ShardedTensor = _Wrap.apply(local, layout, like, context)
-        return joined
-    return ShardedTensor(
-        _ordered_like(local.detach() if local.requires_grad else local, like), layout, like, context
+    """``from_shard``, for a tensor with the shape and strides of the dense tensor ``like``."""
+    return from_shard(
+        local, Spec.of(Geometry.of(like)._replace(dtype=local.dtype), local.device, layout, context)
     )
 
 
-def defer(mosaic: Mosaic, layout: Layout, like: Tensor, *sources: ShardedTensor) -> ShardedTensor:
-    """As ``wrap``, for pieces that show those of ``sources``. A write to a source writes them out."""
-    memories = {m for x in sources for m in (x.deferred.sources if x.deferred else [x.memory])}
-    mosaic = mosaic.copied() if any(memory.borrowed for memory in memories) else mosaic.compact()
-    deferred = Deferred(mosaic, memories, partial(mosaic.write, stride_order(like)))
-    return ShardedTensor(deferred, layout, like, sources[0].context)
+def distribute(tensor: Tensor, layout: Layout, context: Context) -> ShardedTensor:
+    """A copy of any tensor under ``layout``."""
+    return wrap(local_shard(tensor, layout).clone(), layout, dense_like(tensor), context)
 
 
-def piece(tensor: Tensor, layout: Layout) -> Tensor:
-    """This rank's piece of any tensor under ``layout``, for reading."""
-    if isinstance(tensor, DistributedTensor):
-        tensor = tensor.settled()
-    if isinstance(tensor, ShardedTensor):
-        if tensor.cut is layout or tensor.cut.group == layout.group:
-            return tensor.cut.move(_unwrap(tensor), layout)
-        if tensor.cut.group.level > layout.group.level:
-            return piece(peeled(tensor), layout)
+def map_local(function: Callable[[Tensor], Tensor], tensor: ShardedTensor) -> ShardedTensor:
+    """``tensor`` with another local shard of the same shape."""
+    return from_shard(function(own_shard(tensor)), tensor.spec.dense)
+
+
+def own_shard(tensor: ShardedTensor) -> Tensor:
+    return _OwnShard.apply(tensor) if tracks_grad(tensor) else tensor.local
+
+
+def settled(tensor: Tensor) -> Tensor:
+    """The same values as a ``ShardedTensor`` or a plain tensor, for reading."""
+    if isinstance(tensor, PartialTensor):
+        if tracks_grad(tensor):
+            return cast(Tensor, _Total.apply(tensor, None))
+        return tensor.detach() if torch.is_grad_enabled() else total_of(tensor)  # see _Total
+    is_settled = isinstance(tensor, ShardedTensor) or not isinstance(tensor, DistributedTensor)
+    return tensor if is_settled else tensor.clone()
+
+
+def local_shard(tensor: Tensor, layout: Layout) -> Tensor:
+    """This rank's shard of any tensor under ``layout``, for reading."""
+    if isinstance(tensor, PartialTensor) and tensor.spec.placement.group.ranks == layout.group.ranks:
+        tensor = _Total.apply(tensor, layout) if tracks_grad(tensor) else total_of(tensor, layout)
+    if isinstance(tensor := settled(tensor), ShardedTensor):
+        own = tensor.spec.layout
+        if own is layout or own.group == layout.group:
+            return own_shard(tensor) if own == layout else rerouted(tensor, own.moving_to(layout))
+        if own.group.level > layout.group.level:
+            return local_shard(unshard(tensor), layout)
         if not fits_inside(tensor, layout.group):
-            if tensor.cut.group.size == 1:
-                return piece(_unwrap(tensor), layout)
+            if own.group.size == 1:
+                return local_shard(own_shard(tensor), layout)
             if layout.group.size > 1:
                 tensor.context.record("a change of layout")
-            return piece(peeled(tensor), layout)
-    if tracks_grad(tensor):
-        taken: Tensor = _Take.apply(tensor, layout)
-        return taken
-    return layout.take(tensor)
+            return local_shard(unshard(tensor), layout)
+    return _Take.apply(tensor, layout) if tracks_grad(tensor) else layout.take(tensor)
 
 
-def shard(tensor: Tensor, layout: Layout, context: Context) -> ShardedTensor:
-    """A copy of any tensor under ``layout``."""
-    return wrap(piece(tensor, layout).clone(), layout, dense_like(tensor), context)
+def rerouted(tensor: ShardedTensor, route: Route) -> Tensor:
+    """What ``route`` brings this rank of ``tensor``. Each rank's use of it adds to the gradient."""
+    spec = tensor.spec
+    return _routed(own_shard(tensor), route, tensor.group, spec.order, spec.agreed_inner(route.dims))
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """Any tensor as a plain one, the same on every rank. A sharded one is copied."""
-    if isinstance(tensor, DistributedTensor):
-        tensor = tensor.settled()
-    if not isinstance(tensor, ShardedTensor):
-        return tensor
-    plain: Tensor = _Gather.apply(whole(_unwrap(tensor)), tensor.cut, dense_like(tensor))
-    return plain
+def replicated(tensor: Tensor, group: Group, context: Context | None = None) -> Tensor:
+    """All of a tensor, such as a weight, for use on each rank's shard. Its gradient is summed over the ranks.
 
-
-def peeled(tensor: ShardedTensor) -> Tensor:
-    """A copy without the outermost cut. The others stay where they can."""
-    joined: Tensor = _Gather.apply(_unwrap(tensor), tensor.cut, dense_like(tensor))
-    return joined
-
-
-def on_local(function: Callable[[Tensor], Tensor], tensor: ShardedTensor) -> ShardedTensor:
-    """``tensor`` with another piece of the same shape."""
-    return wrap(function(_unwrap(tensor)), tensor.cut, dense_like(tensor), tensor.context)
-
-
-def across(
-    group: Group, collective: Callable[[Tensor], Tensor], local: Tensor, dims: Sequence[int]
-) -> Tensor:
-    """Run a collective of ``group`` that changes only ``dims``, on pieces that may be sharded again.
-
-    Pieces of different sizes may have been cut in different ways, so the ranks compare their cuts.
-    If they differ, each piece is gathered first.
+    With a ``context``, that sum may be left pending.
     """
-    if not group.level:
-        return collective(local)
-    if isinstance(local, DistributedTensor):
-        local = local.settled()
-    inner = local if isinstance(local, ShardedTensor) and local.cut.dim not in dims else None
-    if not group.takes_turns:
-        if group.size in (1, position()[1]):  # no ranks are left to cut a piece
-            return collective(whole(local))
-        cut = inner.cut if inner is not None else None
-        key = cut and (cut.group.level, cut.dim, cut.bounds, cut.outer)
-        if len({number for (number,) in gather_numbers([digest(repr(key).encode())], group)}) > 1:
-            inner = None
-    if inner is None:
-        return collective(whole(local))
-    cut, part = inner.cut, _unwrap(inner)
-    part = across(group, collective, part, dims) if cut.group.level else collective(part)
-    shape = (*part.shape[: cut.dim], cut.size, *part.shape[cut.dim + 1 :])
-    if not math.prod(shape):
-        return part.reshape(shape)
-    return wrap(part, cut, infer(torch.empty, (shape,), {"device": torch.device("meta")}), inner.context)
-
-
-def reduced(local: Tensor, group: Group) -> Tensor:
-    """``all_reduce`` for a piece that may be sharded again."""
-    return across(group, partial(all_reduce, group=group), local, ())
-
-
-def gathered(tensor: Tensor, operation: str) -> Tensor:
-    """``whole``, counted as a fallback."""
-    if isinstance(tensor, DistributedTensor):
-        tensor.context.record(operation)
-    return whole(tensor)
-
-
-def shared(tensor: Tensor, group: Group) -> Tensor:
-    """A whole tensor, such as a weight, for use on each rank's piece. Its gradient is summed."""
-    if isinstance(tensor, DistributedTensor):
-        tensor = tensor.settled()
-    if isinstance(tensor, ShardedTensor):
-        if tensor.cut.group == group:
-            return tensor.cut.gather(_unwrap(tensor))
+    if isinstance(tensor := settled(tensor), ShardedTensor):
+        if tensor.group == group:
+            return rerouted(tensor, tensor.spec.layout.gathering)
         if not fits_inside(tensor, group):
-            return shared(peeled(tensor), group)
-    return _Share.apply(tensor, group) if tracks_grad(tensor) else tensor
+            return replicated(unshard(tensor), group, context)
+    if not tracks_grad(tensor):
+        return tensor
+    if context is None or group.size == 1 or (node := tensor.grad_fn) is None or is_tracing():
+        return _Replicate.apply(tensor, group, None)
+    if getattr(node, "gathered_from", None) == group.ranks:  # only a shard of the sum will be needed
+        return _Replicate.apply(tensor, group, context)
+    if group.role is not Role.FEATURES:
+        return _Replicate.apply(tensor, group, None)
+    tensor.register_hook(settled)  # once the terms of all its uses, such as q, k and v, have been added
+    return _Replicate.apply(tensor, group, context)
 
 
-def summed(part: Tensor, group: Group) -> Tensor:
-    """The sum of the ranks' contributions, as a plain tensor that is the same on every rank."""
-    total: Tensor = _Sum.apply(part, group)
-    return total
+def unshard(tensor: ShardedTensor) -> Tensor:
+    """A copy without the outermost layout. The others stay where they can."""
+    spec = tensor.spec.dense
+    return _gathered(own_shard(tensor), spec.layout, spec.meta, spec.agreed_inner([spec.layout.dim]))
+
+
+def full_tensor(tensor: Tensor) -> Tensor:
+    """Any tensor as a plain one, the same on every rank. A sharded one is copied."""
+    if not isinstance(tensor, DistributedTensor) or not isinstance(tensor := settled(tensor), ShardedTensor):
+        return tensor
+    return _gathered(full_tensor(own_shard(tensor)), tensor.spec.layout, tensor.spec.dense.meta, ())
+
+
+def all_reduced(term: Tensor, group: Group, inner: Sequence[Inner] = (), *, consume: bool = False) -> Tensor:
+    """The sum of the ranks' terms, of which they all make the same use.
+
+    Args:
+        inner: How the sum is sharded at lower levels. Every rank must give the same.
+        consume: Whether it may overwrite ``term``.
+    """
+    if tracks_grad(term):
+        total: Tensor = _Sum.apply(term, group, inner, None)
+        return total
+    return _across(group, partial(all_reduce, group=group, consume=consume), term, inner, ())
+
+
+@contextmanager
+def pending_sums() -> Iterator[None]:
+    """Inside, one sum at a time may wait for its first use. It is taken before any other collective.
+
+    So the ranks reduce in the same order even if only one of them looks at it, as a hook that logs does.
+    """
+    was_allowed, _pending.is_allowed = _pending.is_allowed, True
+    try:
+        yield
+        _take_pending_sum()
+    finally:
+        _pending.is_allowed, _pending.tensor = was_allowed, None
+
+
+def pending_sum(term: Tensor, spec: Spec) -> Tensor:
+    """The sum of the ranks' terms, as a ``PartialTensor`` if it may wait. It may overwrite ``term``."""
+    if not _pending.is_allowed:
+        return all_reduced(term, spec.placement.group, spec.agreed_inner(), consume=True)
+    _take_pending_sum()
+    _pending.tensor = partial_tensor(term, spec)
+    return _pending.tensor
+
+
+def _take_pending_sum() -> None:
+    if _pending.tensor is not None:
+        total_of(_pending.tensor)
+
+
+def partial_tensor(term: Tensor, spec: Spec, *, is_gradient: bool = False) -> PartialTensor:
+    if tracks_grad(term):
+        pending: PartialTensor = _Sum.apply(term, spec.placement.group, (), spec)
+    else:
+        pending = new_tensor(PartialTensor, spec.to(term.dtype, term.device))
+        pending.term = term.detach() if term.requires_grad else term
+    pending.is_gradient = is_gradient
+    return pending
+
+
+def total_of(tensor: PartialTensor, layout: Layout | None = None) -> Tensor:
+    """The sum, taken now if need be: by a reduce-scatter if only its shard under ``layout`` is needed."""
+    spec, term = tensor.spec, tensor.term
+    group = spec.placement.group
+    if _pending.tensor is tensor:
+        _pending.tensor = None
+    if term is not None and layout is None:
+        tensor.total = all_reduced(term, group, spec.agreed_inner(), consume=not tensor.is_gradient)
+    elif term is not None and layout is not None:
+        local = _routed(term, layout.gathering.adjoint, group, spec.order, spec.agreed_inner([layout.dim]))
+        tensor.total = from_shard(local, spec.replace(placement=layout))
+    elif (
+        layout is None and isinstance(tensor.total, ShardedTensor) and tensor.total.group.ranks == group.ranks
+    ):
+        tensor.total = unshard(tensor.total)
+    tensor.term = None
+    return tensor.total
 
 
 def with_plain_gradient(tensor: Tensor) -> Tensor:
@@ -346,26 +225,12 @@ def with_plain_gradient(tensor: Tensor) -> Tensor:
     if isinstance(tensor, DistributedTensor) or not tensor.requires_grad:
         return tensor
     alias = tensor.view_as(tensor)
-    alias.register_hook(whole)
+    alias.register_hook(full_tensor)
     return alias
 
 
-def _canonical(layout: Layout, like: Tensor) -> Layout:
-    """On one rank all cuts are the same. Along the first dim, rules use torch's own kernels."""
-    if layout.group.size > 1 or (layout.dim == 0 and layout.bounds == (0, like.size(0))):
-        return layout
-    return Layout(layout.group, 0, (0, like.size(0)))
-
-
-def _unwrap(tensor: ShardedTensor) -> Tensor:
-    return _Unwrap.apply(tensor) if tracks_grad(tensor) else tensor.local
-
-
-def _ordered_like(tensor: Tensor, like: Tensor) -> Tensor:
-    """Dense in the order of ``like``, so that each view of the whole is also a view of the piece."""
-    if tensor.is_contiguous() and like.is_contiguous():
-        return tensor
-    order = stride_order(like)
+def in_order(tensor: Tensor, order: tuple[int, ...]) -> Tensor:
+    """``tensor``, or else a copy, dense and with its dims in ``order`` from the outermost in memory."""
     if tensor.permute(order).is_contiguous():
         return tensor
     if isinstance(tensor, DistributedTensor):
@@ -373,75 +238,130 @@ def _ordered_like(tensor: Tensor, like: Tensor) -> Tensor:
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
-class _Wrap(torch.autograd.Function):
+def _routed(
+    local: Tensor, route: Route, group: Group, order: Sequence[int], inner: Sequence[Inner]
+) -> Tensor:
+    if route.is_identity:
+        return local
+    return _across(group, partial(move, route=route, group=group, order=order), local, inner, route.dims)
+
+
+def _across(
+    group: Group,
+    collective: Callable[[Tensor], Tensor],
+    local: Tensor,
+    inner: Sequence[Inner],
+    dims: Collection[int],
+) -> Tensor:
+    """Run a collective that changes only ``dims``, once all ranks have sharded ``local`` as ``inner``."""
+    if not group.level:
+        return collective(local)
+    _take_pending_sum()
+    if group.size == 1 or group.takes_turns:  # there is no other rank to agree with
+        inner = nesting_of(local := settled(local))
+    if not inner or inner[0].layout.dim in dims:
+        return collective(full_tensor(local))
+    layout, context = inner[0]
+    part = _across(group, collective, local_shard(local, layout), inner[1:], dims)
+    shape = (*part.shape[: layout.dim], layout.size, *part.shape[layout.dim + 1 :])
+    return wrap(part, layout, dense_meta(shape, part.dtype), context) if all(shape) else part.reshape(shape)
+
+
+def _gathered(local: Tensor, layout: Layout, like: Tensor, inner: Sequence[Inner]) -> Tensor:
+    if tracks_grad(local):
+        full: Tensor = _Gather.apply(local, layout, like, inner)
+        return full
+    full = _routed(local, layout.gathering, layout.group, order := tuple(stride_order(like)), inner)
+    if layout.group.size == 1 or layout.group.takes_turns:
+        full = full.clone()  # it may alias the shard
+    if isinstance(full, ShardedTensor):
+        return wrap(full.local, full.spec.layout, like, full.context)
+    return in_order(full, order).as_strided(like.shape, like.stride()).detach()
+
+
+class _FromShard(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, layout: Layout, like: Tensor, context: Context) -> Tensor:
-        ctx.layout, ctx.nested = layout, isinstance(local, DistributedTensor)
-        return wrap(local, layout, like, context)
+    def forward(ctx: Any, local: Tensor, spec: Spec) -> Tensor:
+        ctx.layout, ctx.nested = spec.layout, isinstance(local, DistributedTensor)
+        return from_shard(local, spec)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        local = piece(grad, ctx.layout)
-        return local if ctx.nested else whole(local), None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        local = local_shard(grad, ctx.layout)
+        return local if ctx.nested else full_tensor(local), None
 
 
-class _Unwrap(torch.autograd.Function):
+class _OwnShard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
-        ctx.placement = tensor.cut, dense_like(tensor), tensor.context
+        ctx.spec = tensor.spec.dense
         return tensor.local.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return wrap(grad, *ctx.placement)
+        return from_shard(settled(grad), ctx.spec)
 
 
 class _Take(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, layout: Layout) -> Tensor:
-        ctx.placement = layout, dense_like(tensor)
+        ctx.source = layout, dense_like(tensor), nesting_of(tensor)
         return layout.take(tensor)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return _Gather.apply(grad, *ctx.placement), None
+        return _gathered(grad, *ctx.source), None
 
 
 class _Gather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, local: Tensor, layout: Layout, like: Tensor) -> Tensor:
+    def forward(ctx: Any, local: Tensor, layout: Layout, like: Tensor, inner: Sequence[Inner]) -> Tensor:
         ctx.layout, ctx.nested = layout, isinstance(local, DistributedTensor)
-        plain = layout.gather(local)
-        if layout.holders == [layout.group.rank]:
-            plain = plain.clone()  # it would alias the piece on this rank only
-        if isinstance(plain, ShardedTensor):
-            return wrap(plain.local, plain.cut, like, plain.context)
-        return _ordered_like(plain, like).as_strided(like.shape, like.stride()).detach()
+        ctx.gathered_from = layout.group.ranks if layout.group.role is Role.WEIGHTS else None
+        return _gathered(local, layout, like, inner)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        local = piece(grad, ctx.layout)
-        return local if ctx.nested else whole(local), None, None
+        return *_FromShard.backward(ctx, grad), None, None
 
 
-class _Share(torch.autograd.Function):
+class _Replicate(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
-        ctx.group = group
+    def forward(ctx: Any, tensor: Tensor, group: Group, context: Context | None) -> Tensor:
+        ctx.group, ctx.inner, ctx.context = group, tuple(nesting_of(tensor)), context
         return tensor.view_as(tensor)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return summed(grad, ctx.group), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        if ctx.context is None or not grad.numel():
+            return all_reduced(grad, ctx.group, ctx.inner), None, None
+        geometry = Geometry.dense(grad.shape, grad.dtype)
+        spec = Spec.of(geometry, grad.device, Partial(ctx.group), ctx.context, ctx.inner)
+        return partial_tensor(grad, spec, is_gradient=True), None, None
 
 
 class _Sum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, part: Tensor, group: Group) -> Tensor:
-        ctx.group, ctx.nested = group, isinstance(part, DistributedTensor)
-        return reduced(part, group)
+    def forward(ctx: Any, term: Tensor, group: Group, inner: Sequence[Inner], pending: Spec | None) -> Tensor:
+        ctx.group, ctx.nested = group, isinstance(term, DistributedTensor)
+        return all_reduced(term, group, inner) if pending is None else partial_tensor(term, pending)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        grad = replicated(grad, ctx.group)
+        return grad if ctx.nested else full_tensor(grad), None, None, None
+
+
+class _Total(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: PartialTensor, layout: Layout | None) -> Tensor:
+        # The tensor's own alias shares its version counter, so a backward pass notices a write to it.
+        return (tensor if layout is None else total_of(tensor, layout)).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        grad = shared(grad, ctx.group)
-        return grad if ctx.nested else whole(grad), None
+        return grad, None
+
+
+# The names that eager rules know these by.
+piece, shared, summed = local_shard, replicated, all_reduced

@@ -1,10 +1,10 @@
 """Sharded tensors under ``torch.compile``.
 
-The compiler runs the rules on fake pieces, and records this rank's operations and collectives. Layouts
+The compiler runs the rules on fake shards, and records this rank's operations and collectives. Layouts
 are worked out from real numbers, so a graph serves one shape.
 
 A graph keeps no ``Memory`` up to date. So it is not allowed to write to the sharded tensors that it is
-given, and the views that it hands out find their memory again by the storage of their pieces.
+given, and the views that it hands out find their memory again by the storage of their shards.
 """
 
 from collections.abc import Callable
@@ -12,10 +12,11 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakValueDictionary, ref
 
+import torch
 from torch import Tensor
 
 from surgery._meta import Geometry, numbers
-from surgery._torch import storage_id, without_dispatch_modes
+from surgery._torch import storage_id
 from surgery._torch.compiler import (
     coerce_plain_gradients,
     is_tracing,
@@ -25,20 +26,25 @@ from surgery._torch.compiler import (
 )
 from surgery._tree import map_operands, operands
 from surgery.sharding.context import Context
-from surgery.sharding.deferral import Memory
 from surgery.sharding.layout import Layout
+from surgery.sharding.memory import Memory
 from surgery.sharding.replica import ReplicaView
-from surgery.sharding.tensor import DistributedTensor, ShardedTensor, shard, whole
+from surgery.sharding.spec import Spec
+from surgery.sharding.subclass import DistributedTensor, ShardedTensor, attach
+from surgery.sharding.tensor import distribute, full_tensor
 
-# The memory of the tensors that have gone into a graph or come out of one, by the storage of their pieces.
+# The memory of the tensors that have gone into a graph or come out of one, by the storage of their shards.
 _crossed: "WeakValueDictionary[int, Memory]" = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
 class Outline:
-    """A sharded tensor without its piece and its shape. The compiler keeps it, and compares it."""
+    """A sharded tensor without its local shard and its shape. The compiler keeps it, and compares it.
 
-    cut: Layout
+    A spec would keep the model alive.
+    """
+
+    layout: Layout
     offset: int
     context: "ref[Context]"
     written: bool
@@ -53,28 +59,31 @@ def flatten(x: ShardedTensor) -> tuple[list[str], Outline]:
     mark_static(x.local)
     if not is_tracing():
         _crossed[storage_id(x.local)] = x.memory
-    offset, memory = int(x.storage_offset()), x.memory
-    return ["local"], Outline(x.cut, offset, ref(x.context), memory.writes > 0, memory.stepped)
+    spec = x.spec
+    return ["local"], Outline(
+        spec.layout, spec.geometry.offset, ref(spec.context), x.memory.writes > 0, spec.stepped
+    )
 
 
-def unflatten(pieces: dict[str, Tensor], outline: Outline, shape: Any, stride: Any) -> ShardedTensor:
-    local, context = pieces["local"], outline.context() or Context()
-    with without_dispatch_modes():
-        like = Geometry(numbers(shape), numbers(stride), outline.offset, local.dtype).on_meta()
-    memory = Memory(int(outline.written), outline.stepped, frozen=is_tracing())
+def unflatten(inner: dict[str, Tensor], outline: Outline, shape: Any, stride: Any) -> ShardedTensor:
+    local, context = inner["local"], outline.context() or Context()
+    geometry = Geometry(torch.Size(numbers(shape)), tuple(numbers(stride)), outline.offset, local.dtype)
+    memory = Memory()
+    memory.writes, memory.frozen = int(outline.written), is_tracing()
     if is_tracing():
         coerce_plain_gradients(as_tangent)
     elif (earlier := _crossed.setdefault(storage_id(local), memory)) is not memory:
         memory, earlier.unlinked = earlier, True
-        memory.stepped |= outline.stepped
-    return ShardedTensor(local, outline.cut, like, context, memory)
+    return attach(
+        local, Spec.of(geometry, local.device, outline.layout, context, stepped=outline.stepped), memory
+    )
 
 
 def as_tangent(grad: Tensor, outline: Any, kind: type | None = None) -> Tensor | None:
     """``grad`` as the compiled backward pass expects it, or None if it expects a stranger's class."""
     if isinstance(outline, Outline):
-        return shard(grad, outline.cut, outline.context() or Context())
-    return whole(grad) if isinstance(grad, DistributedTensor) and kind is Tensor else None
+        return distribute(grad, outline.layout, outline.context() or Context())
+    return full_tensor(grad) if isinstance(grad, DistributedTensor) and kind is Tensor else None
 
 
 def fixed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

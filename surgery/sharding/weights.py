@@ -7,18 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from surgery._meta import dense_like
 from surgery._stack import callers
 from surgery._torch import PARAMETER_FLAG, become
 from surgery.sharding.context import Context
+from surgery.sharding.entry import at_level
 from surgery.sharding.layout import Layout
-from surgery.sharding.pieces import at_level
-from surgery.sharding.table import SUBSTITUTES
-from surgery.sharding.tensor import ShardedTensor, cuts_of, on_local, peeled, shard, whole, wrap
+from surgery.sharding.plan import SUBSTITUTES
+from surgery.sharding.subclass import ShardedTensor, layouts_of
+from surgery.sharding.tensor import distribute, from_shard, full_tensor, map_local, unshard
 
-__all__ = ["Split", "cut_like", "cuts_of", "install", "obstacle", "recut"]
-
-_ENGINE_ATTRIBUTES = ("held", "cut", "context", "memory", PARAMETER_FLAG)
+_ENGINE_ATTRIBUTES = ("local", "spec", "memory", PARAMETER_FLAG)
 
 
 @dataclass(eq=False)
@@ -35,11 +33,11 @@ class Split:
     context: Context
 
     def apply(self) -> None:
-        self._change(lambda x: shard(x, self.layout, self.context) if x.numel() else x)
+        self._change(lambda x: distribute(x, self.layout, self.context) if x.numel() else x)
 
     def revert(self) -> None:
         group = self.layout.group
-        self._change(lambda x: peeled(x) if isinstance(x, ShardedTensor) and x.cut.group == group else x)
+        self._change(lambda x: unshard(x) if isinstance(x, ShardedTensor) and x.group == group else x)
 
     def _change(self, function: Callable[[Tensor], Tensor]) -> None:
         weight, group = getattr(self.module, self.name), self.layout.group
@@ -68,30 +66,30 @@ def install(weight: Tensor, part: Tensor) -> None:
     """Make a plain or split weight hold ``part`` on this rank, whatever its device and dtype."""
 
     def holding(x: Tensor) -> Tensor:
-        return (
-            wrap(holding(x.local), x.cut, dense_like(x), x.context) if isinstance(x, ShardedTensor) else part
-        )
+        return from_shard(holding(x.local), x.spec.dense) if isinstance(x, ShardedTensor) else part
 
     with torch.inference_mode(False), torch.no_grad():
         new = holding(weight).detach()
     _replace(weight, new, None)
 
 
-def recut(weight: ShardedTensor, layout: Layout) -> None:
-    """Change the cut of a weight and of its gradient, in place."""
+def relayout(weight: ShardedTensor, layout: Layout) -> None:
+    """Change the layout of a weight and of its gradient, in place."""
     with torch.inference_mode(False), torch.no_grad():
         for tensor in weight, weight.grad:
             if isinstance(tensor, ShardedTensor):
-                tensor.held, tensor.cut = shard(whole(tensor), layout, weight.context).held, layout
+                moved = distribute(full_tensor(tensor), layout, weight.context)
+                tensor.local, tensor.spec = moved.local, moved.spec
 
 
-def cut_like(tensor: Tensor, weight: Tensor) -> Tensor:
-    """``tensor`` with the cuts of ``weight``, as its gradient should have."""
+def shard_like(tensor: Tensor, weight: Tensor) -> Tensor:
+    """``tensor`` with the layouts of ``weight``, as its gradient should have."""
     if not isinstance(weight, ShardedTensor):
-        return whole(tensor)
-    if cuts_of(tensor) == cuts_of(weight):
+        return full_tensor(tensor)
+    if layouts_of(tensor) == layouts_of(weight):
         return tensor
-    return on_local(lambda local: cut_like(local, weight.local), shard(tensor, weight.cut, weight.context))
+    outermost = distribute(tensor, weight.spec.layout, weight.context)
+    return map_local(lambda local: shard_like(local, weight.local), outermost)
 
 
 def _chunk(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:

@@ -12,10 +12,10 @@ from surgery._torch import HOOK_ATTRIBUTES
 from surgery.analysis.call import ModelCall
 from surgery.analysis.trial import Refusal, Trial, as_module
 from surgery.analysis.verification.differences import Difference, compare
-from surgery.analysis.verification.outcome import Mode, perform, plain
+from surgery.analysis.verification.observation import Mode, perform, plain
 from surgery.analysis.verification.verify import as_placed, check_tolerance, tolerance_for, verify_here
 from surgery.api import Passes, undo
-from surgery.comm.mesh import MeshLike
+from surgery.mesh.mesh import MeshLike
 
 _MOST_LISTED = 3
 
@@ -53,7 +53,7 @@ def assert_pass_contract(
 
 
 def _breaches(trial: Trial, mode: Mode, given: float | None) -> list[str]:
-    """They are collected, because a rank that raised alone would leave the others waiting."""
+    """How the passes break the contract. Raising on one rank alone would leave the others waiting."""
     if not (verification := verify_here(trial, mode, given)):
         return [str(verification)]
     model, original, mode = trial.original(), trial.original(), replace(mode, gradients=False)
@@ -101,13 +101,13 @@ def _state(model: Any) -> dict[str, Any]:
 
 def _structure(model: Any) -> dict[str, Any]:
     """Each module's class, settings and number of hooks."""
-    facts: dict[str, Any] = {}
+    structure: dict[str, Any] = {}
     for path, module in as_module(model).named_modules(remove_duplicate=False):
-        facts[f"the class of {path or 'the model'}"] = type(module)
+        structure[f"the class of {path or 'the model'}"] = type(module)
         for name, value in vars(module).items():
             hooks = name in HOOK_ATTRIBUTES and isinstance(value, dict)
-            facts[f"{path}.{name}".lstrip(".")] = len(value) if hooks else describe(value)
-    return facts
+            structure[f"{path}.{name}".lstrip(".")] = len(value) if hooks else describe(value)
+    return structure
 
 
 def _changes(actual: dict[str, Any], expected: dict[str, Any]) -> list[str]:

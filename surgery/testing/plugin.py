@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 import torch
 
-from surgery.comm.launch import RankError, RankPool
+from surgery.launch.pool import RankError, RankPool
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -48,7 +48,7 @@ class Effects:
         """The effects of the call that has run since ``before``, and the tensors for the holes."""
         if kind := before.opaque_change():
             raise NotParallel(f"a tile's call changes the state of a {kind}, which other ranks can't follow")
-        recorder = _Recorder(before)
+        recorder = _EffectsRecorder(before)
         effects = Effects(
             recorder.template(result),
             tuple((before.paths[id(node)], recorder.templates(new)) for node, _, new in before.changes()),
@@ -57,18 +57,18 @@ class Effects:
 
     def play(self, root: Any, tensors: Sequence[Tensor]) -> Any:
         """Make the same changes under ``root``, and return the result, with ``tensors`` in the holes."""
-        player = _Player(root, tensors)
+        player = _EffectsPlayer(root, tensors)
         try:
             result = player.build(self.result)
             changes = [(follow(root, path), player.build_all(inside)) for path, inside in self.changes]
         except (AttributeError, LookupError, TypeError) as error:
-            raise NotParallel(f"the model's state is not as it was in the rehearsal ({error!r})") from error
+            raise NotParallel(f"the model's state is not as it was in the dry run ({error!r})") from error
         for node, inside in changes:
             set_contents(node, inside)
         return result
 
 
-class _Recorder:
+class _EffectsRecorder:
     def __init__(self, before: Snapshot) -> None:
         self.before = before
         self.tensors: list[Tensor] = []
@@ -99,7 +99,7 @@ class _Recorder:
         return _NewNode(type(value), templates, rebuilt(value, dict(templates)))
 
 
-class _Player:
+class _EffectsPlayer:
     def __init__(self, root: Any, tensors: Sequence[Tensor]) -> None:
         self.root, self.tensors = root, tensors
         self._done: dict[int, Any] = {}

@@ -7,19 +7,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from surgery._digest import digest
+from surgery._rng import generators_of
 from surgery._snapshot import Snapshot
 from surgery._tree import find, replace
-from surgery.comm.agreement import generators_of
 from surgery.comm.group import Group
-from surgery.comm.messages import digest, gather_numbers, gather_text
+from surgery.comm.host import gather_numbers, gather_text
 from surgery.layers.conv import AXIS as WIDTH
 from surgery.sharding.region import Exit, plain_tensors, region
 from surgery.tiling import sharing
+from surgery.tiling.dry_run import Handler, Script, dry_run
 from surgery.tiling.phantom import NotParallel, allowing_phantoms
 from surgery.tiling.placement import Placement
 from surgery.tiling.playback import Results, assemble, compute
-from surgery.tiling.rehearsal import Handler, Script, rehearse
-from surgery.tiling.schedule import Schedule
+from surgery.tiling.schedule import TileSchedule
 
 T = TypeVar("T")
 
@@ -31,13 +32,13 @@ class _Escape(BaseException):
     """Carries a tile's error past the outer method, whose retries would be taken for further calls."""
 
 
-class Job:
-    """The rehearsal and the runs for one set of arguments.
+class TileJob:
+    """The dry run and the runs for one set of arguments.
 
     Args:
         handling: Calls a function, as ``handling(handler, function, *args, **kwargs)``, so that the
             per-tile calls inside go to ``handler``.
-        scripts: Earlier rehearsals by the state that they started from, the latest used last.
+        scripts: Earlier dry runs by the state that they started from, the latest used last.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class Job:
         self._start = self._snapshot(args, kwargs)
 
     def script(self, method: Callable[..., Any], variant: str = "") -> Script:
-        """The script of ``method``, the same on every rank."""
+        """The calls that ``method`` makes, from a dry run or from the cache. All ranks get the same."""
         devices = sorted({tensor.device.type for tensor in self._start.tensors} - {"meta"})
         autocast = [
             torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) for device in devices
@@ -64,7 +65,7 @@ class Job:
         def find_script() -> Script:
             if (script := self._scripts.pop(key, None)) is None:
                 with self._restoring():
-                    script = rehearse(self._start, self._runner(method, self.args, self.kwargs))
+                    script = dry_run(self._start, self._runner(method, self.args, self.kwargs))
             if all(call.reusable for call in script.calls):
                 self._scripts[key] = script
             if len(self._scripts) > _MOST_SCRIPTS:
@@ -74,7 +75,7 @@ class Job:
         return self._together(find_script, lambda s: repr((s.tiles, s.costs, s.needed, s.result_shapes)))
 
     def run(
-        self, method: Callable[..., Any], script: Script, schedule: Schedule, placement: Placement | None
+        self, method: Callable[..., Any], script: Script, schedule: TileSchedule, placement: Placement | None
     ) -> Any:
         """Compute this rank's tiles, share them, and return what ``method`` makes of them all."""
         leave = Exit(WIDTH, schedule.team)

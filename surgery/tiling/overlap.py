@@ -4,12 +4,13 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from surgery._torch import without_dispatch_modes
 from surgery._tree import find, replace
 from surgery.comm.collectives import widened
 from surgery.tiling.phantom import NotParallel
@@ -34,9 +35,9 @@ class Overlap:
 
     def __str__(self) -> str:
         when = "" if self.forced else "if the model makes no tiles itself, "
-        return f"{when}a latent above {self.size} a side is cut into tiles that overlap by {self.overlap}"
+        return f"{when}a latent above {self.size} a side is split into tiles that overlap by {self.overlap}"
 
-    def may_cut(self, inputs: Any) -> bool:
+    def may_tile(self, inputs: Any) -> bool:
         x = _main_input(inputs)
         return x is not None and max(x.shape[-2:]) > self.size
 
@@ -63,7 +64,7 @@ class Overlap:
         if any(max(pair) % min(pair) for pair in pairs):
             raise NotParallel(f"its output {tuple(result_shapes[0][-2:])} is no whole multiple of its input")
         height, width = map(min, pairs)
-        grid = _Grid(height, width, self.spans(height), self.spans(width))
+        grid = _Grid(height, width, tuple(self.spans(height)), tuple(self.spans(width)))
         if len(grid.rows) == len(grid.columns) == 1:
             return None
         return lambda *args, **kwargs: grid.run(method, args, kwargs, result_shapes)
@@ -77,8 +78,8 @@ def _main_input(inputs: Any) -> Tensor | None:
 class _Grid:
     height: int
     width: int
-    rows: list[range]
-    columns: list[range]
+    rows: tuple[range, ...]
+    columns: tuple[range, ...]
 
     def run(
         self,
@@ -88,11 +89,8 @@ class _Grid:
         shapes: Sequence[torch.Size],
     ) -> Any:
         totals: list[Tensor] = []
-        row_fades = _fades(self.rows, shapes[0][-2] // self.height)
-        column_fades = _fades(self.columns, shapes[0][-1] // self.width)
-        for (row, down), (column, across) in itertools.product(
-            zip(self.rows, row_fades), zip(self.columns, column_fades)
-        ):
+        down, across = shapes[0][-2] // self.height, shapes[0][-1] // self.width
+        for (i, row), (j, column) in itertools.product(enumerate(self.rows), enumerate(self.columns)):
             crop = partial(self._crop, row, column)
             tile_args, tile_kwargs = replace(Tensor, crop, (args, kwargs))
             result = method(*tile_args, **tile_kwargs)
@@ -102,13 +100,14 @@ class _Grid:
                 if (window := self._window(row, column, total)).shape != tile.shape:
                     raise NotParallel("the last two dims of its result are not its input's, scaled")
                 blends = tile.is_floating_point() or tile.is_complex()
-                weight = down.blend[:, None] * across.blend if blends else down.own[:, None] & across.own
-                window.add_(tile * weight.to(tile.device, tile.dtype))
+                like = tile.dtype, tile.device, blends
+                weight = _fades(self.rows, down, *like)[i][:, None] * _fades(self.columns, across, *like)[j]
+                window.add_(tile * weight)
         blended = iter(totals)
         return replace(Tensor, lambda tensor: next(blended).to(tensor.dtype), result)
 
     def _crop(self, row: range, column: range, tensor: Tensor) -> Tensor:
-        """Other arguments that are images too, such as a mask, are cut along with the main one."""
+        """Other arguments that are images too, such as a mask, are cropped along with the main one."""
         if tensor.ndim < 4 or tensor.size(-2) % self.height or tensor.size(-1) % self.width:
             return tensor
         return self._window(row, column, tensor)
@@ -118,21 +117,28 @@ class _Grid:
         return tensor[..., row.start * down : row.stop * down, column.start * across : column.stop * across]
 
 
-class _Fade(NamedTuple):
-    """One tile's weights along one dim. Over all tiles, each kind sums to 1 everywhere."""
+@lru_cache(maxsize=32)
+def _fades(
+    spans: tuple[range, ...], scale: int, dtype: torch.dtype, device: torch.device, blends: bool
+) -> Tensor:
+    """A row of weights for each tile along one dim, kept on the device. Over all tiles, they sum to 1.
 
-    #: Falling linearly towards the tile's ends.
-    blend: Tensor
-    #: For integers, which can't be blended: where this tile has the most weight.
-    own: Tensor
+    They fall linearly towards a tile's ends. Where values can't be blended, the largest takes all.
+    """
+    # A dry run may be the first to ask, and autograd the next.
+    with without_dispatch_modes(), torch.inference_mode(False):
+        return _host_fades(spans, scale, blends).to(dtype).to(device)
 
 
-def _fades(spans: list[range], scale: int) -> list[_Fade]:
+def _host_fades(spans: tuple[range, ...], scale: int, blends: bool) -> Tensor:
     length = len(spans[0]) * scale
     positions = torch.arange(length, dtype=torch.float64, device="cpu")
     windows = [slice(span.start * scale, span.stop * scale) for span in spans]
     tents = positions.new_zeros(len(spans), windows[-1].stop)
     for tent, window in zip(tents, windows):
         tent[window] = torch.minimum(positions + 0.5, length - 0.5 - positions)
-    blends, owners = tents / tents.sum(0), tents.argmax(0)
-    return [_Fade(blends[index, window], owners[window] == index) for index, window in enumerate(windows)]
+    if blends:
+        weights = tents / tents.sum(0)
+    else:
+        weights = tents.argmax(0) == torch.arange(len(spans), device="cpu")[:, None]
+    return torch.stack([row[window] for row, window in zip(weights, windows)])

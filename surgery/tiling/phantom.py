@@ -1,4 +1,4 @@
-"""Tensors that have a shape and no values."""
+"""Phantoms: fake tensors, with a shape and no values, that track which calls they came from."""
 
 from contextlib import AbstractContextManager, nullcontext
 from contextvars import ContextVar

@@ -1,9 +1,9 @@
-"""Leaving a method's result on one rank, on the host or in pieces, in place of whole on every rank."""
+"""Leaving a method's result on one rank, on the host or sharded, in place of replicated on every rank."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
@@ -13,15 +13,16 @@ from surgery import _tree
 from surgery._scopes import setting
 from surgery._stack import callers
 from surgery._torch.compiler import uncompiled
-from surgery.comm.agreement import lockstep
-from surgery.comm.collectives import tracks_grad
+from surgery.comm.consistency import check_equal, consistency_check
 from surgery.comm.group import Group
+from surgery.comm.redistribute import tracks_grad
 from surgery.layers.conv import AXIS as WIDTH
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
 from surgery.sharding.region import active_group, run_in_region
-from surgery.sharding.tensor import DistributedTensor, ShardedTensor, piece, whole, wrap
-from surgery.tiling.rehearsal import Script
+from surgery.sharding.subclass import ShardedTensor
+from surgery.sharding.tensor import full_tensor, local_shard, settled, wrap
+from surgery.tiling.dry_run import Script
 
 _current: ContextVar["Placement | None"] = ContextVar("placement", default=None)
 
@@ -54,11 +55,19 @@ class Placement:
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if active_group(WIDTH) is not None or self._called_by_the_model():
             return method(*args, **kwargs)
-        if tracks_grad(*self.model.parameters(), *_tree.find(Tensor, (args, kwargs))):
+        inputs = args, kwargs
+        if torch.is_grad_enabled() and tracks_grad(*self.model.parameters(), *_tree.find(Tensor, inputs)):
             raise RuntimeError(f"place_output has no gradient: call {self.name} under torch.no_grad()")
-        options = f"on={self.on!r}, host={self.host}, dim={self.dim}"
-        with lockstep(f"place_output({options}) of {self.name}", (args, kwargs), self.group, self.model):
+        with consistency_check(self.name, inputs, self.group, self.owner):
+            _ = self._agreed_options
             return run_in_region(WIDTH, self.width, self.model, partial(self._run, method), args, kwargs)
+
+    @cached_property
+    def _agreed_options(self) -> str:
+        """Compared on the first call, because applying a pass that has no axis sends no message."""
+        options = f"on={self.on!r}, host={self.host}, dim={self.dim}"
+        check_equal({f"the options of place_output for {self.name}": options}, self.group.ranks)
+        return options
 
     def can_skip(self, script: Script) -> bool:
         """Whether the first rank may assemble the tiles alone, and give the others what they should have."""
@@ -83,12 +92,16 @@ class Placement:
         return _tree.replace(Tensor, held, result)
 
     def _called_by_the_model(self) -> bool:
-        """Then the model goes on with the result. ``nn.Module.__call__`` of the owner does not count."""
-        modules = set(map(id, self.model.modules()))
-        return any(
-            id(caller) in modules and not (caller is self.owner and source.startswith("torch."))
+        """Whether the caller is one of the model's modules, which needs the result as it is.
+
+        ``nn.Module.__call__`` of the owner does not count.
+        """
+        running = {
+            id(caller)
             for caller, source in callers()
-        )
+            if isinstance(caller, nn.Module) and not (caller is self.owner and source.startswith("torch."))
+        }
+        return bool(running) and not running.isdisjoint(map(id, self.model.modules()))
 
     def _run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with setting(_current, self):
@@ -96,19 +109,21 @@ class Placement:
         return _tree.replace(Tensor, self._place, result)
 
     def _place(self, x: Tensor) -> Tensor:
-        x = x.settled() if isinstance(x, DistributedTensor) else x
+        x = settled(x)
         x = x.cpu() if self.host else x  # before the gather, so that no device holds the whole
         if self.on == "all" or not x.ndim:
-            return whole(x)
+            return full_tensor(x)
         if self.on == "sharded":
             if not -x.ndim <= self.dim < x.ndim:
                 raise ValueError(
-                    f"place_output can't cut dim {self.dim} of a result of shape {tuple(x.shape)}"
+                    f"place_output can't shard dim {self.dim} of a result of shape {tuple(x.shape)}"
                 )
-            mine = piece(x, Layout.even(self.group, self.dim % x.ndim, x.size(self.dim)))
+            mine = local_shard(x, Layout.even(self.group, self.dim % x.ndim, x.size(self.dim)))
             return mine.clone(memory_format=torch.contiguous_format)
         mine = x
-        if isinstance(x, ShardedTensor) and x.cut.group == self.group:
-            mine = piece(x, replace(x.cut, bounds=(0, *[x.cut.period] * self.group.size)))
-        mine = whole(mine)
+        if isinstance(x, ShardedTensor) and x.group == self.group:
+            mine = local_shard(
+                x, replace(x.spec.layout, bounds=(0, *[x.spec.layout.period] * self.group.size))
+            )
+        mine = full_tensor(mine)
         return torch.empty(x.shape, dtype=x.dtype, device="meta") if self.group.rank else mine.contiguous()

@@ -9,11 +9,11 @@ from torch import Tensor
 from surgery._snapshot import Snapshot
 from surgery.layers.conv import AXIS as WIDTH
 from surgery.sharding.region import plain_tensors, region
-from surgery.sharding.tensor import whole
+from surgery.sharding.tensor import full_tensor
+from surgery.tiling.dry_run import Blank, Handler, Script, TileCall, inputs_of
 from surgery.tiling.effects import Effects
 from surgery.tiling.phantom import NotParallel, allowing_phantoms
-from surgery.tiling.rehearsal import Blank, Call, Handler, Script, inputs_of
-from surgery.tiling.schedule import Schedule
+from surgery.tiling.schedule import TileSchedule
 from surgery.tiling.sharing import in_order_of
 
 #: Tensors by the index of the call that made them and their position in its ``made``.
@@ -25,12 +25,12 @@ class _Finished(BaseException):
 
 
 class _Cursor:
-    """Checks that the outer method makes the calls that it made in the rehearsal."""
+    """Checks that the outer method makes the calls that it made in the dry run."""
 
     def __init__(self, script: Script) -> None:
         self._calls = enumerate(script.calls)
 
-    def advance(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, Call]:
+    def advance(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[int, TileCall]:
         index, call = next(self._calls, (0, None))
         if call is None or call.inputs != inputs_of(args, kwargs):
             raise NotParallel("the calls that it makes depend on tensors' values")
@@ -41,13 +41,15 @@ class _Cursor:
             raise NotParallel("the calls that it makes depend on tensors' values")
 
 
-def _skip(call: Call, root: Any, tensors: list[Tensor]) -> Any:
-    for draw in call.draws:
-        draw.repeat(root)
+def _skip(call: TileCall, root: Any, tensors: list[Tensor]) -> Any:
+    for random_op in call.random_ops:
+        random_op.repeat(root)
     return call.effects.play(root, tensors)
 
 
-def compute(start: Snapshot, script: Script, schedule: Schedule, run: Callable[[Handler], Any]) -> Results:
+def compute(
+    start: Snapshot, script: Script, schedule: TileSchedule, run: Callable[[Handler], Any]
+) -> Results:
     """The needed results of the calls that are this rank's."""
     mine, needed, cursor = script.calls_of(schedule), set(script.needed), _Cursor(script)
     results: Results = {}
@@ -67,7 +69,7 @@ def compute(start: Snapshot, script: Script, schedule: Schedule, run: Callable[[
                     "a tile's call leaves behind a tensor made from weights, which needs a gradient"
                 )
             if isinstance(blank, Blank) and (index, position) in needed:
-                made[position] = whole(made[position])
+                made[position] = full_tensor(made[position])
                 results[index, position] = in_order_of(made[position], blank)  # it may be blended in place
         if index == max(mine):
             raise _Finished

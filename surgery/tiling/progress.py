@@ -12,7 +12,7 @@ class Progress:
 
     @contextmanager
     def showing(self, total: int | None) -> Iterator[None]:
-        """Only the calls made inside are counted, which leaves out those of a rehearsal."""
+        """Only the calls made inside are counted, which leaves out those of a dry run."""
         from tqdm.auto import tqdm
 
         with tqdm(total=total, desc=self.name, unit="call") as self._bar:

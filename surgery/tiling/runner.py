@@ -11,20 +11,21 @@ from torch import nn
 
 from surgery._scopes import setting
 from surgery._torch.compiler import uncompiled
-from surgery.comm.agreement import lockstep
+from surgery.comm.consistency import consistency_check
 from surgery.comm.group import Group
 from surgery.layers.conv import AXIS as WIDTH
 from surgery.layers.conv import PatchConv
+from surgery.rewrite.paths import resolve_method
 from surgery.rewrite.report import PassReport
 from surgery.sharding.region import call_with_plain_tensors, region, run_in_region
-from surgery.tiling.job import Job
+from surgery.tiling.dry_run import Handler, Script
+from surgery.tiling.job import TileJob
 from surgery.tiling.overlap import Overlap
 from surgery.tiling.phantom import NotParallel
 from surgery.tiling.placement import Placement
 from surgery.tiling.playback import Results
 from surgery.tiling.progress import Progress
-from surgery.tiling.rehearsal import Handler, Script
-from surgery.tiling.schedule import Ranks, Schedule
+from surgery.tiling.schedule import Ranks, TileSchedule
 
 # Inside a tiled method: the runner, and what it wants done with per-tile calls, if anything.
 _active: ContextVar["tuple[TileRunner, Handler | None] | None"] = ContextVar("tile_runner", default=None)
@@ -68,11 +69,13 @@ class TileRunner:
 
     def survey(
         self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Script, Schedule, Callable[[Results], Any]]:
+    ) -> tuple[Script, TileSchedule, Callable[[Results], Any]]:
         """The tiles of a call, their ranks, and a function that assembles them. No tile is computed."""
-        job = Job(self.model, self._handling, args, kwargs, self.ranks.everyone(self._sharded), self.scripts)
+        job = TileJob(
+            self.model, self._handling, args, kwargs, self.ranks.everyone(self._sharded), self.scripts
+        )
         script = job.script(method)
-        if self.supplied is not None and self.supplied.may_cut((args, kwargs)):
+        if self.supplied is not None and self.supplied.may_tile((args, kwargs)):
             method, script = self._with_supplied_tiles(job, method, script)
         return (
             script,
@@ -93,18 +96,18 @@ class TileRunner:
     def _run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         sharded = self._sharded
         everyone = self.ranks.everyone(sharded)
-        may_cut = self.supplied is not None and self.supplied.may_cut((args, kwargs))
-        serial = everyone.size == 1 and not may_cut
+        may_tile = self.supplied is not None and self.supplied.may_tile((args, kwargs))
+        serial = everyone.size == 1 and not may_tile
         if serial and self.progress is None:
             self.report.last_call = "all on one rank"
             return self._run_together(method, args, kwargs, everyone)
 
-        with lockstep(self.name, (args, kwargs), everyone, self.model):
-            job = Job(self.model, self._handling, args, kwargs, everyone, self.scripts)
+        with consistency_check(self.name, (args, kwargs), everyone, resolve_method(self.model, self.name)[0]):
+            job = TileJob(self.model, self._handling, args, kwargs, everyone, self.scripts)
             obstacle, calls, count = None, None, 1
             try:
                 script = job.script(method)
-                if may_cut:
+                if may_tile:
                     method, script = self._with_supplied_tiles(job, method, script)
                 if not script.calls:
                     raise NotParallel("it never calls the per-tile method")
@@ -143,7 +146,7 @@ class TileRunner:
         return nullcontext() if self.progress is None or everyone.rank else self.progress.showing(calls)
 
     def _with_supplied_tiles(
-        self, job: Job, method: Callable[..., Any], script: Script
+        self, job: TileJob, method: Callable[..., Any], script: Script
     ) -> tuple[Callable[..., Any], Script]:
         assert self.supplied is not None
         if len(script.tiles) > 1 and not self.supplied.forced:

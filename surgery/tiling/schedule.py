@@ -3,20 +3,22 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from surgery.comm.group import Group
-from surgery.comm.mesh import Mesh
 from surgery.layers.conv import AXIS as WIDTH
+from surgery.mesh.mesh import Mesh
 
 AXIS = "tile"
 
 # Halos and exchanges make width sharding a little dearer than whole tiles. This is the share of
 # time that the choice of a mesh adds for each doubling of the width axis; a tie-breaker, not a figure.
 _WIDTH_PENALTY = 0.1
+_MOST_SCHEDULES = 16
 
 
 @dataclass(frozen=True)
-class Schedule:
+class TileSchedule:
     """The ranks of ``everyone`` form teams. A team computes each of its tiles together."""
 
     everyone: Group
@@ -39,10 +41,22 @@ class Ranks:
         self._tile, self._both = mesh.group(AXIS), mesh.group(AXIS, WIDTH)
         self._width = mesh.group(WIDTH)
 
+    @cached_property
+    def _schedules(self) -> dict[tuple[tuple[int, ...], bool], TileSchedule]:
+        return {}
+
     def everyone(self, sharded: bool) -> Group:
         return self._both if sharded else self._tile
 
-    def schedule(self, costs: Sequence[int], sharded: bool) -> Schedule:
+    def schedule(self, costs: Sequence[int], sharded: bool) -> TileSchedule:
+        """The schedule for tiles of these ``costs``. It takes longer with more ranks, so it is cached."""
+        if (key := (tuple(costs), sharded)) not in self._schedules:
+            if len(self._schedules) == _MOST_SCHEDULES:
+                del self._schedules[next(iter(self._schedules))]
+            self._schedules[key] = self._new_schedule(costs, sharded)
+        return self._schedules[key]
+
+    def _new_schedule(self, costs: Sequence[int], sharded: bool) -> TileSchedule:
         everyone, mesh, team = self.everyone(sharded), self._mesh, self._width
         if sharded and mesh.automatic:
             width = best_width(costs, everyone.size)
@@ -53,7 +67,7 @@ class Ranks:
         else:
             firsts, team = list(everyone.ranks), Group.alone()
         leaders = tuple(everyone.ranks.index(firsts[owner]) for owner in balance(costs, len(firsts)))
-        return Schedule(everyone, team, leaders)
+        return TileSchedule(everyone, team, leaders)
 
 
 def balance(costs: Sequence[int], teams: int) -> list[int]:

@@ -12,14 +12,15 @@ from torch import Tensor
 
 from surgery._meta import dense_like
 from surgery.comm.collectives import all_reduce, broadcast
-from surgery.comm.messages import gather_numbers
+from surgery.comm.host import gather_numbers
+from surgery.comm.redistribute import move
 from surgery.sharding.layout import Layout
+from surgery.tiling.dry_run import Blank
 from surgery.tiling.phantom import NotParallel, Origin, Phantom
-from surgery.tiling.rehearsal import Blank
-from surgery.tiling.schedule import Schedule
+from surgery.tiling.schedule import TileSchedule
 
 
-def enter(sources: Sequence[Tensor], schedule: Schedule) -> tuple[Tensor, dict[int, Tensor]]:
+def enter(sources: Sequence[Tensor], schedule: TileSchedule) -> tuple[Tensor, dict[int, Tensor]]:
     """A token for ``share``, and by id an alias of each source for the tiles to use in its place."""
     token, *aliases = _Enter.apply(schedule, *sources)
     return token, {id(source): alias for source, alias in zip(sources, aliases)}
@@ -40,7 +41,7 @@ def check_fenced(results: Sequence[Tensor], token: Tensor) -> None:
 
 
 def share(
-    token: Tensor, results: Sequence[Tensor | Blank], leaders: Sequence[int], schedule: Schedule
+    token: Tensor, results: Sequence[Tensor | Blank], leaders: Sequence[int], schedule: TileSchedule
 ) -> Sequence[Tensor]:
     """Every result on every rank. A rank gives those that its team computed, and blanks for the rest."""
     shared: Sequence[Tensor] = _Share.apply(token, leaders, schedule, *results)
@@ -48,7 +49,7 @@ def share(
 
 
 def collect(
-    results: list[Tensor | Blank], leaders: Sequence[int], schedule: Schedule, host: bool
+    results: list[Tensor | Blank], leaders: Sequence[int], schedule: TileSchedule, host: bool
 ) -> Iterator[Tensor]:
     """As ``share``, but all ranks except the first get phantoms. It empties ``results`` as it goes."""
     everyone = schedule.everyone
@@ -60,7 +61,7 @@ def collect(
         flat = torch.empty(0, dtype=blank.like.dtype, device=device)
         if everyone.rank == leader and isinstance(result, Tensor):
             flat = result.as_strided((size,), (1,)).to(device)
-        flat = source.move(flat, first)
+        flat = move(flat, source.moving_to(first), everyone)
         like = dense_like(blank.like)
         yield Phantom(like, device, Origin()) if everyone.rank else flat.as_strided(like.shape, like.stride())
 
@@ -72,7 +73,7 @@ def in_order_of(tensor: Tensor, blank: Blank) -> Tensor:
 
 class _Enter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, schedule: Schedule, *sources: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, schedule: TileSchedule, *sources: Tensor) -> tuple[Tensor, ...]:
         ctx.schedule, ctx.blanks = schedule, [Blank.of(source) for source in sources]
         ctx.set_materialize_grads(False)
         device = sources[0].device if sources else "cpu"
@@ -95,7 +96,7 @@ class _Enter(torch.autograd.Function):
 class _Share(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, token: Tensor, leaders: Sequence[int], schedule: Schedule, *results: Tensor | Blank
+        ctx: Any, token: Tensor, leaders: Sequence[int], schedule: TileSchedule, *results: Tensor | Blank
     ) -> tuple[Tensor, ...]:
         ctx.token, ctx.mine = torch.empty_like(token), [isinstance(result, Tensor) for result in results]
         ctx.set_materialize_grads(False)

@@ -1,4 +1,4 @@
-"""Watching every operation of a rehearsal: what it reads, writes, draws and costs."""
+"""Watching every operation of a dry run: what it reads, writes and costs, and its use of RNG."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,11 +17,11 @@ from surgery._torch import (
     written_tensors,
 )
 from surgery._tree import operands
-from surgery.sharding.tensor import DistributedTensor
+from surgery.sharding.subclass import DistributedTensor
 from surgery.tiling.phantom import NotParallel, Origin, Phantom, imagine
 
 # How far these advance a generator depends on shapes alone.
-_REPEATABLE_DRAWS = ("rand", "normal", "uniform", "bernoulli", "exponential", "native_dropout")
+_REPEATABLE_RANDOM_OPS = ("rand", "normal", "uniform", "bernoulli", "exponential", "native_dropout")
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Observed:
     #: Elements computed, the measure of its cost.
     cost: int = 0
     reads: set[Origin] = field(default_factory=set)
-    draws: list[tuple[OpOverload, tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+    random_ops: list[tuple[OpOverload, tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
     #: Its phantom allocations that are still alive.
     allocations: WeakSet[Origin] = field(default_factory=WeakSet)
     #: Storages that it built from no input, such as masks and cast weights. They hold real values.
@@ -42,7 +42,7 @@ class Observed:
 
 
 class Tracer(TorchDispatchMode):
-    """Computes what involves no phantom and, inside a per-tile call, none of that call's inputs.
+    """Gives phantoms for operations on phantoms or on a per-tile call's inputs, and computes the others.
 
     Args:
         state: The tensors that exist beforehand. The method runs several times, so it may not write to them.
@@ -51,8 +51,8 @@ class Tracer(TorchDispatchMode):
     def __init__(self, state: list[Tensor]) -> None:
         super().__init__()
         self.call: Observed | None = None
-        #: Whether the outer method has drawn noise in the shape of a phantom.
-        self.skipped_a_draw = False
+        #: Whether the outer method has made random numbers in the shape of a phantom.
+        self.skipped_random_op = False
         self._protected = {storage_id(tensor) for tensor in state}
         # Real tensors that a phantom was written into. Holding them keeps their ids from being reused.
         self._tainted: dict[int, tuple[Tensor, Origin]] = {}
@@ -78,11 +78,11 @@ class Tracer(TorchDispatchMode):
         if (call := self.call) is None:
             if not origins:
                 return func(*args, **kwargs)
-            self.skipped_a_draw |= _draws(func, args, kwargs)
+            self.skipped_random_op |= _uses_rng(func, args, kwargs)
             for origin in origins:
                 origin.read = True
-        elif _draws(func, args, kwargs):
-            call.draws.append((func, args, kwargs))
+        elif _uses_rng(func, args, kwargs):
+            call.random_ops.append((func, args, kwargs))
         elif not origins and call.inputs.isdisjoint(map(storage_id, tensors)):
             result = func(*args, **kwargs)
             if func is torch.ops.aten.lift_fresh.default or not func.is_view:
@@ -123,12 +123,12 @@ class Tracer(TorchDispatchMode):
         return origin
 
 
-def _draws(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if (
-        torch.Tag.nondeterministic_seeded not in op.tags
-        or named_arguments(op, args, kwargs).get("dropout_p") == 0
-    ):
+def _uses_rng(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
-    if not op.__name__.startswith(_REPEATABLE_DRAWS):
-        raise NotParallel(f"{op} draws noise that other ranks can't skip over")
+    arguments = named_arguments(op, args, kwargs)
+    if arguments.get("dropout_p") == 0 or arguments.get("keep_prob") == 1:  # attention without dropout
+        return False
+    if not op.__name__.startswith(_REPEATABLE_RANDOM_OPS):
+        raise NotParallel(f"{op} uses the RNG in a way that other ranks can't skip over")
     return True

@@ -6,10 +6,10 @@ from itertools import product
 from typing import TYPE_CHECKING
 
 from surgery.analysis.pictures.canvas import COLORS, color, literal, new_figure
-from surgery.comm.launch import check_count
-from surgery.comm.mesh import Mesh, MeshLike
 from surgery.comm.world import MOST_RANKS
 from surgery.display.text import counted
+from surgery.launch.pool import check_count
+from surgery.mesh.mesh import Mesh, MeshLike
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

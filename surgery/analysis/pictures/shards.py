@@ -1,4 +1,4 @@
-"""How activations are cut, and what each rank reads of its neighbours'."""
+"""How activations are sharded, and what each rank reads of its neighbours'."""
 
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -8,13 +8,14 @@ from surgery._tree import find
 from surgery.analysis.call import ModelCall
 from surgery.analysis.pictures.canvas import color, literal, new_figure, require_matplotlib
 from surgery.analysis.trial import Trial, watch
-from surgery.analysis.verification.outcome import Mode, perform
+from surgery.analysis.verification.observation import Mode, perform
 from surgery.api import Passes
-from surgery.comm.collectives import Interval, overlap
-from surgery.comm.mesh import MeshLike
+from surgery.comm.intervals import Interval, overlap
+from surgery.mesh.mesh import MeshLike
 from surgery.sharding.layout import Layout
-from surgery.sharding.pieces import halo_observer
-from surgery.sharding.tensor import ShardedTensor
+from surgery.sharding.rules.windows import halo_observer
+from surgery.sharding.signature import replanning
+from surgery.sharding.subclass import ShardedTensor
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 _MOST_ROWS, _MOST_BARS, _MOST_LABELLED = 8, 32, 16
 
 
-class _Cut(NamedTuple):
+class _Row(NamedTuple):
     """For each of some ranks, the positions that it holds and those that it reads."""
 
     ranks: tuple[int, ...]
@@ -42,52 +43,52 @@ def shards(
 ) -> "Figure":
     """Each rank's shard and halo, as seen in a call on real ranks. The arguments are as for ``verify``.
 
-    A row is one way of cutting, named after the first module that uses it. The most used are drawn.
+    A row is one layout with its halos, named after the first module that uses it. The most used are drawn.
     """
     require_matplotlib()
     trial = Trial(model, passes, ModelCall.of(inputs, kwargs, method), mesh)
-    if not (cuts := next(filter(None, trial.on_ranks(_observe, world_size)), None)):
-        raise ValueError("these passes cut no activation on this input and these ranks")
-    most = min(_MOST_ROWS, max(3, _MOST_BARS // max(len(cut.ranks) for cut in cuts)))
-    common = sorted(cuts, key=lambda cut: (cut.held == cut.read, -len(cuts[cut])))[:most]
-    rows = [cut for cut in cuts if cut in common]
+    if not (users := next(filter(None, trial.on_ranks(_observe, world_size)), None)):
+        raise ValueError("these passes shard no activation on this input and these ranks")
+    most = min(_MOST_ROWS, max(3, _MOST_BARS // max(len(row.ranks) for row in users)))
+    common = sorted(users, key=lambda row: (row.held == row.read, -len(users[row])))[:most]
+    shown = [row for row in users if row in common]
 
-    some = f" ({len(rows)} of {len(cuts)} cuts)" * (len(rows) < len(cuts))
-    halos = any(cut.held != cut.read for cut in rows)
+    some = f" ({len(shown)} of {len(users)} layouts)" * (len(shown) < len(users))
+    halos = any(row.held != row.read for row in shown)
     title = f"Shards{' and halos (hatched)' * halos} in {type(model).__name__}.{method}{some}"
     figure = new_figure(
-        8, 0.6 + sum(0.35 + 0.16 * min(len(cut.ranks), _MOST_LABELLED) for cut in rows), title
+        8, 0.6 + sum(0.35 + 0.16 * min(len(row.ranks), _MOST_LABELLED) for row in shown), title
     )
-    for cut, axes in zip(rows, figure.subplots(len(rows), squeeze=False)[:, 0]):
-        for line, (rank, (start, stop), (first, last)) in enumerate(zip(*cut)):
+    for row, axes in zip(shown, figure.subplots(len(shown), squeeze=False)[:, 0]):
+        for line, (rank, (start, stop), (first, last)) in enumerate(zip(*row)):
             axes.barh(line, last - first, 0.9, first, color="white", edgecolor=color(rank), hatch="//////")
             axes.barh(line, stop - start, 0.9, start, color=color(rank))
-            if start < stop and len(cut.ranks) <= _MOST_LABELLED:
+            if start < stop and len(row.ranks) <= _MOST_LABELLED:
                 shared = overlap((start, stop), (first, last))
                 halo = last - first - (shared[1] - shared[0])
                 label = f"rank {rank}: {stop - start}" + f" + {halo}" * (halo > 0)
                 axes.text((start + stop) / 2, line, label, ha="center", va="center", fontsize=8)
-        paths = cuts[cut]
+        paths = users[row]
         name = (paths[0] or "the model") + f"\nand {len(paths) - 1} more" * (len(paths) > 1)
         axes.set_ylabel(literal(name), rotation=0, ha="right", va="center", fontsize=8)
-        bounds = sorted({bound for interval in cut.held for bound in interval})
+        bounds = sorted({bound for interval in row.held for bound in interval})
         axes.set(xlim=(0, bounds[-1]), xticks=[*bounds[: -1 : 1 + len(bounds) // 12], bounds[-1]], yticks=[])
         axes.invert_yaxis()
         axes.tick_params(labelsize=8)
         axes.spines[["left", "top", "right"]].set_visible(False)
-    axes.set_xlabel("position along the cut dim", fontsize=9)
+    axes.set_xlabel("position along the sharded dim", fontsize=9)
     return figure
 
 
-def _observe(trial: Trial) -> dict[_Cut, list[str]]:
-    """The paths of the modules that use each cut."""
-    cuts: dict[_Cut, list[str]] = {}
+def _observe(trial: Trial) -> dict[_Row, list[str]]:
+    """The paths of the modules that use each layout with its halos."""
+    users: dict[_Row, list[str]] = {}
     running, windowed = [""], set[str]()
 
     def record(layout: Layout, wanted: list[Interval] | tuple[Interval, ...]) -> None:
         if layout.group.size > 1:
             read = tuple(overlap(interval, (0, layout.period)) for interval in wanted)
-            paths = cuts.setdefault(_Cut(layout.group.ranks, layout.intervals, read), [])
+            paths = users.setdefault(_Row(layout.group.ranks, layout.in_one_segment().intervals, read), [])
             paths += [running[-1]] * (running[-1] not in paths)
 
     def slide(layout: Layout, wanted: list[Interval]) -> None:
@@ -99,12 +100,12 @@ def _observe(trial: Trial) -> dict[_Cut, list[str]]:
         try:
             result = forward(*args, **kwargs)
             for x in () if path in windowed else find(ShardedTensor, result):
-                record(x.cut, x.cut.intervals)
+                record(x.spec.layout, x.spec.layout.in_one_segment().intervals)
             return result
         finally:
             running.pop()
 
     watch(model := trial.rewritten(), call)
-    with setting(halo_observer, slide):
+    with setting(halo_observer, slide), replanning(lambda *_: None):  # a cached plan would show nothing
         perform(trial, model, Mode(gradients=False, autocast=None))
-    return cuts
+    return users

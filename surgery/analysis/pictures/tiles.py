@@ -11,11 +11,11 @@ from surgery.analysis.call import ModelCall
 from surgery.analysis.pictures.canvas import color, new_figure, require_matplotlib
 from surgery.analysis.trial import Refusal, Trial
 from surgery.api import Passes
-from surgery.comm.mesh import MeshLike
-from surgery.comm.messages import gather_numbers
+from surgery.comm.host import gather_numbers
+from surgery.mesh.mesh import MeshLike
 from surgery.rewrite.edits import wrapper_of
+from surgery.tiling.dry_run import Blank
 from surgery.tiling.phantom import NotParallel
-from surgery.tiling.rehearsal import Blank
 from surgery.tiling.runner import TileRunner
 
 if TYPE_CHECKING:
@@ -82,7 +82,7 @@ def _footprints(trial: Trial) -> tuple[str, list[list[int]], Tensor]:
         raise Refusal(f"vae_tile can't spread {call.method}: {error}") from error
     if len(script.tiles) < 2:
         raise Refusal(
-            f"{call.method} does not cut this input into tiles: give a larger one, or smaller tiles"
+            f"{call.method} does not split this input into tiles: give a larger one, or smaller tiles"
         )
     ranks = gather_numbers(schedule.team.ranks, schedule.everyone)
 

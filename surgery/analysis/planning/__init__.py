@@ -1,7 +1,8 @@
 """What a job would cost, from shapes alone.
 
-``simulate`` plays one rank: it applies the passes to a ``twin`` of the model inside a simulated world,
-and calls it under the ``meter``. ``api`` does that for each mesh, and returns a ``forecast``.
+``simulate`` plays one rank: it applies the passes to a ``fake_model`` inside a simulated world,
+and calls it under the ``meter`` and the ``host``'s counter. ``api`` does that for each mesh,
+and returns a ``forecast``.
 """
 
 from surgery.analysis.planning.api import plan

@@ -41,7 +41,7 @@ def plan(
         kwargs: Further keyword arguments for the call.
         method: The dotted path of the method to call, such as ``"decode"``.
         mesh: Sizes by axis, or several meshes to compare. Default: with ``hardware``, every mesh over
-            the passes' axes; without, the passes share out the ranks.
+            the passes' axes; without, the automatic mesh.
         hardware: With it, times are modelled and the meshes are ranked.
         ranks: Those to simulate; negative ones count from the end. Default: all of up to 4, and
             otherwise the first two and the last, or only the second of a mesh that is not the best.

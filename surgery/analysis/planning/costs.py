@@ -3,8 +3,8 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from surgery.comm.mesh import product
 from surgery.display.text import counted
+from surgery.mesh.mesh import product
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class RankCost:
     weight_bytes: int
     #: The most that all other tensors take at once, inputs and results included.
     peak_activation_bytes: int
-    #: How far the kernels' own buffers raise that peak. It alone is modelled.
+    #: How far the kernels' own buffers raise that peak. It is modelled.
     workspace_bytes: int
     #: (Module path, operation) -> how often the rank gathers for lack of a rule.
     gathers: Counter[tuple[str, str]]
@@ -24,10 +24,19 @@ class RankCost:
     messages_sent: int = 0
     bytes_received: int = 0
     messages_received: int = 0
+    #: The model's own calls of torch, and how many of those have a sharded tensor among their arguments.
+    torch_calls: int = 0
+    sharded_calls: int = 0
+    #: The collectives, sends and receives that it starts.
+    collectives: int = 0
+    #: The process groups that the passes make for it.
+    communicators: int = 0
+    #: What those take of the device's memory. It is modelled, and 0 without hardware.
+    communicator_bytes: int = 0
 
     @property
     def peak_bytes(self) -> int:
-        return self.weight_bytes + self.peak_activation_bytes + self.workspace_bytes
+        return self.weight_bytes + self.peak_activation_bytes + self.workspace_bytes + self.communicator_bytes
 
 
 @dataclass(frozen=True)
@@ -37,10 +46,16 @@ class Estimate:
     compute_seconds: float
     communication_seconds: float
     fits: bool
+    host_seconds: float = 0.0
+
+    @property
+    def device_seconds(self) -> float:
+        return self.compute_seconds + self.communication_seconds
 
     @property
     def seconds(self) -> float:
-        return self.compute_seconds + self.communication_seconds
+        """The host queues work while the device does it, so the slower one sets the pace."""
+        return max(self.device_seconds, self.host_seconds)
 
 
 @dataclass(frozen=True)
@@ -48,7 +63,7 @@ class Candidate:
     """One way to run the job."""
 
     world_size: int
-    #: For ``apply_passes``. None if the passes share out the ranks.
+    #: For ``apply_passes``. None for the automatic mesh.
     mesh: dict[str, int] | None
     #: The ranks that were simulated, which may be a sample.
     ranks: tuple[RankCost, ...] = ()

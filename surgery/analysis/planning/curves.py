@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 _TOTAL = {"color": "#1f3b57", "marker": "o", "linewidth": 2}
 _FIRST = {"color": "#3b82f6", "marker": ".", "linewidth": 1}
 _SECOND = {"color": "#e8a317", "marker": ".", "linewidth": 1}
+_THIRD = {"color": "#2f9e6e", "marker": ".", "linewidth": 1}
 _GUIDE = {"color": "#8a8a8a", "linestyle": ":", "linewidth": 1}
 _LIMIT = {"color": "#e0443e", "linestyle": "--", "linewidth": 1}
 _TOO_LARGE = {"color": "#e0443e", "marker": "x", "markersize": 11, "linestyle": "none"}
@@ -44,6 +45,7 @@ def scaling(forecast: Forecast) -> "Figure":
     chart.line("total", time, _TOTAL)
     chart.line("compute", attrgetter("estimate.compute_seconds"), _FIRST)
     chart.line("communication", attrgetter("estimate.communication_seconds"), _SECOND)
+    chart.line("host", attrgetter("estimate.host_seconds"), _THIRD)
     chart.line("ideal", lambda c: alone.seconds / c.world_size, _GUIDE)
     chart.line("does not fit", lambda c: 0 if c.estimate and c.estimate.fits else time(c), _TOO_LARGE)
     return chart.finished(seconds)

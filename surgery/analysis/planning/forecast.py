@@ -1,79 +1,17 @@
-"""The result of ``plan``, and what follows from it."""
+"""The result of ``plan``."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import Any
 
 from surgery.analysis.planning import rendering
-from surgery.analysis.planning.costs import Candidate, Estimate, RankCost
-from surgery.analysis.planning.hardware import Hardware
-from surgery.analysis.planning.units import quantity, seconds
+from surgery.analysis.planning.comparison import Comparison
+from surgery.analysis.planning.costs import Candidate, RankCost
 
-# The model is too rough to tell times apart that are within this factor. Then fewer devices win.
-_TIE = 1.05
+_MODELLED = ("workspace_bytes", "communicator_bytes")
 
 
-@dataclass(frozen=True, repr=False)
-class Forecast:
-    """Prints as tables in a terminal and in a notebook.
-
-    Attributes:
-        alone: The same passes on one device.
-        candidates: The meshes that were asked for. With hardware, those that fit come first, by time.
-        refused: Why other meshes could not be simulated, by name.
-    """
-
-    title: str
-    hardware: Hardware | None
-    alone: Candidate
-    candidates: tuple[Candidate, ...]
-    refused: dict[str, str]
-
-    @property
-    def best(self) -> Candidate | None:
-        """The one to use, which may be ``alone``. None without hardware, or if nothing fits."""
-        fitting = [c for c in (self.alone, *self.candidates) if c.estimate and c.estimate.fits]
-        least = min((_estimate(c).seconds for c in fitting), default=0.0)
-        tied = (c for c in fitting if _estimate(c).seconds <= _TIE * least)
-        return min(tied, key=lambda candidate: candidate.world_size, default=None)
-
-    @property
-    def featured(self) -> Candidate:
-        """The candidate that is shown rank by rank: the best, unless that is not to split."""
-        return self.candidates[0] if (best := self.best) is None or best is self.alone else best
-
-    @property
-    def ranks(self) -> tuple[RankCost, ...]:
-        return self.featured.ranks
-
-    @property
-    def by_world_size(self) -> list[Candidate]:
-        """The leading candidate of each size, from one device up."""
-        leaders = {candidate.world_size: candidate for candidate in reversed((self.alone, *self.candidates))}
-        return [leaders[size] for size in sorted(leaders)]
-
-    def speed_up(self, candidate: Candidate) -> float:
-        """Modelled, against one device."""
-        time = _estimate(candidate).seconds
-        return _estimate(self.alone).seconds / time if time else 1.0
-
-    @property
-    def advice(self) -> str | None:
-        if self.hardware is None:
-            return None
-        if (best := self.best) is None:
-            least = min((self.alone, *self.candidates), key=lambda candidate: candidate.most("peak_bytes"))
-            need, have = quantity(least.most("peak_bytes"), "B"), quantity(self.hardware.memory, "B")
-            return f"Nothing fits in {have}. The least is {need} a rank, on {least}."
-        time = seconds(_estimate(best).seconds)
-        if best is self.alone:
-            return f"Do not split: the job fits on one device and takes {time}. No mesh is clearly faster."
-        alone = "" if _estimate(self.alone).fits else ", which the job does not fit on"
-        return f"Use {best}: {time}, {self.speed_up(best):.3g}x the speed of one device{alone}."
-
-    @property
-    def warnings(self) -> list[str]:
-        return [] if self.hardware is None else list(_warnings(self.by_world_size))
+class Forecast(Comparison):
+    """Prints as tables in a terminal and in a notebook."""
 
     def to_dict(self) -> dict[str, Any]:
         """Everything, in types that JSON has."""
@@ -96,7 +34,7 @@ class Forecast:
         return rendering.as_html(self)
 
     def _entry(self, candidate: Candidate) -> dict[str, Any]:
-        modelled: dict[str, Any] = {"peak_bytes": candidate.most("peak_bytes")}
+        modelled: dict[str, Any] = {name: candidate.most(name) for name in ("peak_bytes", *_MODELLED)}
         if estimate := candidate.estimate:
             modelled |= {
                 **asdict(estimate),
@@ -112,26 +50,7 @@ class Forecast:
         }
 
 
-def _estimate(candidate: Candidate) -> Estimate:
-    if candidate.estimate is None:
-        raise ValueError("times need hardware: call plan with hardware=surgery.Hardware(...)")
-    return candidate.estimate
-
-
-def _warnings(leaders: Iterable[Candidate]) -> Iterator[str]:
-    fastest = None
-    for candidate in leaders:
-        estimate = _estimate(candidate)
-        if estimate.communication_seconds > estimate.compute_seconds:
-            share = estimate.communication_seconds / estimate.seconds
-            yield f"Communication dominates on {candidate}: {share:.0%} of the modelled time."
-        if fastest is not None and estimate.seconds > _estimate(fastest).seconds:
-            yield f"More devices are slower: {candidate} takes longer than {fastest}."
-        elif estimate.fits:
-            fastest = candidate
-
-
 def _counted(rank: RankCost) -> dict[str, Any]:
-    figures = {name: value for name, value in vars(rank).items() if name != "workspace_bytes"}
+    figures = {name: value for name, value in vars(rank).items() if name not in _MODELLED}
     gathers = [{"module": path, "operation": op, "count": n} for (path, op), n in rank.gathers.most_common()]
     return figures | {"gathers": gathers}

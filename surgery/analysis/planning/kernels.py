@@ -35,7 +35,7 @@ def workspace(op: OpOverload, args: tuple[Any, ...], result: Any) -> int:
 
 
 def _attention_flops(query: Tensor, key: Tensor, value: Tensor, is_causal: bool, **_: Any) -> int:
-    """The kernels skip the scores above the diagonal, which torch's own formula would count."""
+    """Causal kernels skip the scores above the diagonal, which torch's own formula would count."""
     queries, keys = query.size(-2), key.size(-2)
     scores = queries * keys
     if is_causal:

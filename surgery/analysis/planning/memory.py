@@ -1,6 +1,6 @@
-"""Hollow tensors, and the account of the memory that they would take.
+"""Fake tensors, and the account of the memory that they would take.
 
-A hollow tensor is a plain host tensor whose storage has a size and takes no memory. Its geometry comes
+A fake tensor is a plain host tensor whose storage has a size and takes no memory. Its geometry comes
 from a meta kernel. It is no meta tensor itself because a model can tell: on that device it has no
 autocast and no fused attention, and can't mix in small real tensors.
 """
@@ -30,7 +30,7 @@ class Allocation:
 
     number: int
     nbytes: int
-    hollow: bool
+    fake: bool
     watcher: weakref.ref[UntypedStorage]
     received: bool = False
 
@@ -59,20 +59,20 @@ class Ledger:
         """None for a tensor from outside the simulation."""
         return self._allocations.get(id(tensor.untyped_storage()))
 
-    def is_hollow(self, tensor: Tensor) -> bool:
-        return (allocation := self.allocation_of(tensor)) is not None and allocation.hollow
+    def is_fake(self, tensor: Tensor) -> bool:
+        return (allocation := self.allocation_of(tensor)) is not None and allocation.fake
 
     def since(self, count: int) -> Iterator[Allocation]:
         """The live allocations that were made after the first ``count``."""
         return takewhile(lambda made: made.number > count, reversed(list(self._allocations.values())))
 
-    def admit(self, tensor: Tensor, hollow: bool = False) -> Tensor:
+    def admit(self, tensor: Tensor, fake: bool = False) -> Tensor:
         """Count the storage of ``tensor``, unless it is counted already."""
         storage = tensor.untyped_storage()
         if (key := id(storage)) not in self._allocations:
             self.count += 1
             watcher = weakref.ref(storage, partial(self._release, key))
-            self._allocations[key] = Allocation(self.count, storage.nbytes(), hollow, watcher)
+            self._allocations[key] = Allocation(self.count, storage.nbytes(), fake, watcher)
             self.live += storage.nbytes()
             self.note_peak()
         return tensor
@@ -85,19 +85,19 @@ class Ledger:
         self.peak = Peak(self.live, self.live)
         return self.live
 
-    def hollow(self, like: Tensor) -> Tensor:
-        """A new hollow tensor with the geometry and the storage size of the meta tensor ``like``."""
+    def fake(self, like: Tensor) -> Tensor:
+        """A new fake tensor with the geometry and the storage size of the meta tensor ``like``."""
         nbytes = like.untyped_storage().nbytes()
         if not nbytes:
             return self.admit(on_storage(UntypedStorage(device="cpu"), Geometry.of(like)))
         tensor = on_storage(_zero_pages(nbytes.bit_length())[:nbytes], Geometry.of(like))
         forbid_writes(tensor)
-        return self.admit(tensor, hollow=True)
+        return self.admit(tensor, fake=True)
 
     def forget(self, tensor: Tensor) -> None:
-        """Make ``tensor`` hollow, and with it all that share its storage."""
+        """Make ``tensor`` fake, and with it all that share its storage."""
         if tensor.numel():
-            self.writable(tensor).hollow = True
+            self.writable(tensor).fake = True
 
     def receive(self, tensor: Tensor) -> None:
         """As ``forget``, for what another rank would have written."""
@@ -106,7 +106,7 @@ class Ledger:
             self.writable(tensor).received = True
 
     def lacking(self, tensors: Iterable[Tensor], operation: object) -> RuntimeError:
-        """The error for an operation that needs the values of hollow tensors."""
+        """The error for an operation that needs the values of fake tensors."""
         if any(allocation and allocation.received for allocation in map(self.allocation_of, tensors)):
             return RuntimeError(
                 "a pass needs the values that another rank sends, but one rank is played at a time"

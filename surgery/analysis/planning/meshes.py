@@ -6,7 +6,7 @@ from itertools import islice
 from numbers import Integral
 from typing import Any
 
-from surgery.comm.mesh import AXES
+from surgery.mesh.mesh import AXES
 from surgery.registry.base import Pass
 
 Sizes = dict[str, int]
@@ -40,14 +40,14 @@ def layouts(world_size: Any, mesh: Any, axes: Sequence[str], search: bool) -> di
 
 
 def axes_of(passes: Iterable[Pass]) -> list[str]:
-    """The axes to share the ranks among, in the usual order.
+    """The axes to divide the ranks among, in the usual order.
 
-    A pass that names several of the usual axes pools the ranks along them, so any one of them will do.
+    A pass that names several of the usual axes shards over all of them together, so any one will do.
     """
     listed = [instance.axes for instance in passes]
-    pools = [axes for axes in listed if len(axes) > 1 and set(axes) <= set(AXES)]
-    found = [axis for axes in listed if axes not in pools for axis in axes]
-    found += [axes[0] for axes in pools if set(axes).isdisjoint(found)]
+    joint = [axes for axes in listed if len(axes) > 1 and set(axes) <= set(AXES)]
+    found = [axis for axes in listed if axes not in joint for axis in axes]
+    found += [axes[0] for axes in joint if set(axes).isdisjoint(found)]
     return list(dict.fromkeys([*(axis for axis in AXES if axis in found), *found]))
 
 

@@ -30,9 +30,9 @@ _VALUE_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 class Meter(TorchDispatchMode):
-    """Gives hollow results, from the meta kernels. Only small results of real operands are computed.
+    """Gives fake results, from the meta kernels. Only small results of real operands are computed.
 
-    Tensor subclasses go first, so it sees what one rank does with its own pieces.
+    Tensor subclasses go first, so it sees what one rank does with its local shards.
     """
 
     def __init__(self, ledger: Ledger, counts: Counter[str]) -> None:
@@ -63,7 +63,7 @@ class Meter(TorchDispatchMode):
 
     def _run(self, op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         like, written = infer(op, args, kwargs), written_tensors(op, args, kwargs)
-        if not any(map(self.ledger.is_hollow, tensors)) and all(map(is_small, operands((like,), {}))):
+        if not any(map(self.ledger.is_fake, tensors)) and all(map(is_small, operands((like,), {}))):
             for tensor in written:
                 self.ledger.writable(tensor)
             return map_result(self.ledger.admit, op(*args, **kwargs))
@@ -76,14 +76,14 @@ class Meter(TorchDispatchMode):
         for tensor in written:
             self.ledger.forget(tensor)
         if not returns_an_argument(op):
-            return map_result(self.ledger.hollow, like)
+            return map_result(self.ledger.fake, like)
         if isinstance(like, Tensor) and like.shape != written[0].shape:
             raise RuntimeError(f"{op} resizes its output")
         return written[0] if isinstance(like, Tensor) else tuple(written)
 
 
 class ReadGuard(TorchFunctionMode):
-    """Refuses the ways to a hollow tensor's values that pass by dispatch, and would find zeros.
+    """Refuses the ways to a fake tensor's values that pass by dispatch, and would find zeros.
 
     Under it torch's transformer layers leave their fused paths, whose arithmetic could not be counted.
     """
@@ -93,7 +93,7 @@ class ReadGuard(TorchFunctionMode):
         self.ledger = ledger
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _DIRECT_READS and type(args[0]) in _PLAIN and self.ledger.is_hollow(args[0]):
+        if func in _DIRECT_READS and type(args[0]) in _PLAIN and self.ledger.is_fake(args[0]):
             raise self.ledger.lacking(args[:1], func.__name__)
         if func is Tensor.__deepcopy__:  # it would copy the storage itself
             return args[0].clone()

@@ -1,14 +1,12 @@
 """A forecast as text and as HTML. Both show the same sections."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
+from surgery.analysis.planning.comparison import Comparison
 from surgery.analysis.planning.costs import Candidate, RankCost
 from surgery.analysis.planning.units import quantity, seconds
 from surgery.display import html, text
-
-if TYPE_CHECKING:
-    from surgery.analysis.planning.forecast import Forecast
 
 # Heading -> the attribute of RankCost, and its unit.
 _FIGURES = {
@@ -17,6 +15,12 @@ _FIGURES = {
     "peak activations": ("peak_activation_bytes", "B"),
     "sent": ("bytes_sent", "B"),
     "messages": ("messages_sent", ""),
+}
+_HOST_FIGURES = {
+    "torch calls": "torch_calls",
+    "sharded": "sharded_calls",
+    "collectives": "collectives",
+    "communicators": "communicators",
 }
 
 
@@ -32,13 +36,13 @@ class _Section(NamedTuple):
         return ("<" * self.words).ljust(len(self.headings), ">")
 
 
-def as_text(forecast: "Forecast") -> str:
+def as_text(forecast: Comparison) -> str:
     verdict = [*filter(None, [forecast.advice]), *(f"warning: {line}" for line in forecast.warnings)]
     tables = (f"{s.title}\n{text.table(s.headings, s.rows, s.align)}" for s in _sections(forecast))
     return "\n\n".join(["\n".join([forecast.title, *verdict]), *tables, "\n".join(_footnotes(forecast))])
 
 
-def as_html(forecast: "Forecast") -> str:
+def as_html(forecast: Comparison) -> str:
     tone: html.Tone = "good" if forecast.best else "bad"
     return html.panel(
         html.tag("b", forecast.title),
@@ -52,18 +56,30 @@ def as_html(forecast: "Forecast") -> str:
     )
 
 
-def _sections(forecast: "Forecast") -> Iterator[_Section]:
+def _sections(forecast: Comparison) -> Iterator[_Section]:
     featured = forecast.featured
     candidates = [*(c for c in forecast.candidates if c is not forecast.alone), forecast.alone]
     if hardware := forecast.hardware:
         device = f"{quantity(hardware.memory, 'B')} at {quantity(hardware.speed, 'FLOP/s')}"
         link = f"{quantity(hardware.bandwidth, 'B/s')} and {seconds(hardware.latency)} a message"
-        headings = ["mesh", "devices", "memory", "fits", "compute", "communication", "time", "speed-up"]
+        headings = [
+            "mesh",
+            "devices",
+            "memory",
+            "fits",
+            "compute",
+            "communication",
+            "host",
+            "time",
+            "speed-up",
+        ]
         rows = [_modelled(forecast, candidate) for candidate in candidates]
         yield _Section(f"Modelled, not measured: devices of {device}, links of {link}", headings, rows)
 
     rows = [_largest(candidate) for candidate in candidates]
     yield _Section("Counted: the most on any simulated rank", ["mesh", "simulated", *_FIGURES], rows)
+    rows = [[str(c), *(f"{c.most(name):,}" for name in _HOST_FIGURES.values())] for c in candidates]
+    yield _Section("Counted: the most on any simulated rank's host", ["mesh", *_HOST_FIGURES], rows)
     if featured.world_size > 1:
         rows = [_counted(rank) for rank in featured.ranks]
         yield _Section(f"Counted: rank by rank on {featured}", ["rank", *_FIGURES], rows)
@@ -74,14 +90,22 @@ def _sections(forecast: "Forecast") -> Iterator[_Section]:
         yield _Section("Refused", ["mesh", "reason"], [list(item) for item in forecast.refused.items()], 2)
 
 
-def _footnotes(forecast: "Forecast") -> list[str]:
-    return [f"fallback gathers: {forecast.featured.gathers.total()}", *forecast.featured.notes]
+def _footnotes(forecast: Comparison) -> list[str]:
+    notes = [f"fallback gathers: {forecast.featured.gathers.total()}", *forecast.featured.notes]
+    if hardware := forecast.hardware:
+        host = (
+            f"{seconds(hardware.call_time)} a torch call and {seconds(hardware.collective_time)} a collective"
+        )
+        notes.insert(
+            0, f"assumed: {host} on the host, {quantity(hardware.communicator_memory, 'B')} a communicator"
+        )
+    return notes
 
 
-def _modelled(forecast: "Forecast", candidate: Candidate) -> list[str]:
+def _modelled(forecast: Comparison, candidate: Candidate) -> list[str]:
     estimate = candidate.estimate
     assert estimate is not None
-    times = estimate.compute_seconds, estimate.communication_seconds, estimate.seconds
+    times = estimate.compute_seconds, estimate.communication_seconds, estimate.host_seconds, estimate.seconds
     fits, speed_up = "yes" if estimate.fits else "no", f"{forecast.speed_up(candidate):.3g}x"
     memory = quantity(candidate.most("peak_bytes"), "B")
     return [str(candidate), str(candidate.world_size), memory, fits, *map(seconds, times), speed_up]

@@ -33,7 +33,7 @@ from surgery.rewrite import history
 from surgery.rewrite.edits import Wrap
 from surgery.rewrite.paths import join
 from surgery.sharding.region import open_regions
-from surgery.sharding.tensor import ShardedTensor
+from surgery.sharding.subclass import ShardedTensor
 from surgery.tiling.effects import Effects
 from surgery.tiling.phantom import NotParallel
 
@@ -47,7 +47,7 @@ class _Record:
     effects: Effects | None = None
     #: Sketches of the tensors that it made.
     made: tuple[Hashable, ...] = ()
-    #: The positions, among its tensors, of the deferred ones that it wrote out.
+    #: The positions, among its tensors, of the lazy ones that it wrote out.
     written_out: tuple[int, ...] = ()
 
 
@@ -92,11 +92,11 @@ class Repeats:
             start = self._start(path, module)
             before = Snapshot((args, kwargs), start.snapshot)
             tensors = [*before.tensors, *start.real]
-            sketches = self._sketch(tensors)
+            sketches, signature = self._sketch(tensors), before.signature
         if sketches is None:
             del before, tensors
             return run()
-        key = start.kind, context, before.signature, sketches, tuple(find(FunctionType, (args, kwargs)))
+        key = start.kind, context, signature, sketches, tuple(find(FunctionType, (args, kwargs)))
         record = self._records.get(key)
         if record is None or (record.runs > 1 and record.effects is None):
             del before, tensors
@@ -126,7 +126,7 @@ class Repeats:
         """The record is left without effects if the call does anything that playing them would not."""
         record.runs += 1
         counts, allocated, traces = self._counts.copy(), self._ledger.count, self._traces(tensors)
-        deferred = [at for at, tensor in enumerate(tensors) if _is_deferred(tensor)]
+        lazy = [at for at, tensor in enumerate(tensors) if _is_lazy(tensor)]
         result = run()
         if self._counts - counts != record.counts or self._traces(tensors) != traces:
             return result
@@ -139,13 +139,13 @@ class Repeats:
             sketches = tuple(map(sketcher.sketch, made))
             if sketcher.allocations - given == {*self._ledger.since(allocated)} - given:
                 record.effects, record.made = effects, sketches
-                record.written_out = tuple(at for at in deferred if not _is_deferred(tensors[at]))
+                record.written_out = tuple(at for at in lazy if not _is_lazy(tensors[at]))
         return result
 
     def _play(self, record: _Record, before: Snapshot, tensors: list[Any]) -> Any:
         assert record.effects is not None
         for at in record.written_out:
-            tensors[at].held.tensor()
+            _ = tensors[at].local
         self._counts.update(record.counts)
         with without_dispatch_modes(), without_any_torch_function():
             sketcher = Sketcher(self._ledger)
@@ -182,7 +182,7 @@ class Repeats:
             snapshot = Snapshot(module)
             inside = tuple(self._treatment(join(path, name), inner) for name, inner in module.named_modules())
             kind = self._kinds.setdefault((snapshot.signature, inside), len(self._kinds))
-            real = [t for t in snapshot.tensors if type(t) is Tensor and not self._ledger.is_hollow(t)]
+            real = [t for t in snapshot.tensors if type(t) is Tensor and not self._ledger.is_fake(t)]
             self._starts[path] = _Start(snapshot, kind, real)
         return self._starts[path]
 
@@ -194,8 +194,8 @@ class Repeats:
         return *functions, *(description for path in paths for description in self._edits.get(path, ()))
 
 
-def _is_deferred(tensor: Tensor) -> bool:
-    return isinstance(tensor, ShardedTensor) and tensor.deferred is not None
+def _is_lazy(tensor: Tensor) -> bool:
+    return isinstance(tensor, ShardedTensor) and tensor.is_lazy
 
 
 def _wrap_innermost(module: nn.Module, wrapper: Callable[..., Any]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from surgery.analysis.planning.costs import Candidate, mesh_name
-from surgery.analysis.planning.hardware import Hardware
+from surgery.analysis.planning.hardware import Hardware, with_communicators
 from surgery.analysis.planning.meshes import Sizes
 from surgery.analysis.planning.simulate import SimulationError, Simulator
 
@@ -23,7 +23,7 @@ class Search:
     def add(self, size: int, meshes: Sequence[Sizes | None], ranks: Sequence[int] | None) -> None:
         """Simulate ``ranks`` of each mesh, or else a sample.
 
-        The first ranks get the larger pieces and the dearest tiles, the second has two neighbours, and
+        The first ranks get the larger shards and the dearest tiles, the second has two neighbours, and
         the last gets what is left over. More ranks can only make a mesh look worse, so a mesh that is
         behind on its second rank is left at that.
         """
@@ -48,6 +48,7 @@ class Search:
 
     def _extended(self, candidate: Candidate, ranks: Sequence[int]) -> Candidate:
         new, notes = zip(*(self.simulator.run(rank, candidate.world_size, candidate.mesh) for rank in ranks))
-        costs = tuple(sorted((*candidate.ranks, *new), key=lambda cost: cost.rank))
+        priced = (with_communicators(cost, self.hardware) for cost in new)
+        costs = tuple(sorted((*candidate.ranks, *priced), key=lambda cost: cost.rank))
         estimate = self.hardware.estimate(costs) if self.hardware else None
         return replace(candidate, ranks=costs, notes=notes[0], estimate=estimate)

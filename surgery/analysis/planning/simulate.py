@@ -13,10 +13,11 @@ from surgery._torch import storage_id
 from surgery._tree import contents, find
 from surgery.analysis.call import ModelCall
 from surgery.analysis.planning.costs import RankCost
+from surgery.analysis.planning.fake_model import fake_copy, tensors_in
+from surgery.analysis.planning.host import CallCounter
 from surgery.analysis.planning.memory import Ledger
 from surgery.analysis.planning.meter import Meter, ReadGuard
 from surgery.analysis.planning.repeats import Repeats
-from surgery.analysis.planning.twin import tensors_in, twin
 from surgery.api import apply_passes, report
 from surgery.comm.simulation import Simulation
 from surgery.registry.base import Pass
@@ -30,7 +31,7 @@ class SimulationError(RuntimeError):
 
 
 class Simulator:
-    """Plays any rank of any mesh, each time on a fresh twin of the model.
+    """Plays any rank of any mesh, each time on a fresh fake copy of the model.
 
     Args:
         passes: By the dotted path of the module that they are for.
@@ -46,32 +47,34 @@ class Simulator:
     ) -> tuple[RankCost, tuple[str, ...]]:
         """The rank's cost, and what the passes report of how they spread the call."""
         ledger, counts = Ledger(), Counter[str]()
-        model, meter = twin(self.model, self._weights, ledger), Meter(ledger, counts)
-        with Simulation(rank, world_size, counts, ledger.receive).running(), _inference():
+        model, meter = fake_copy(self.model, self._weights, ledger), Meter(ledger, counts)
+        job = Simulation(rank, world_size, counts, ledger.receive)
+        with job.running(), _inference():
             with meter, ReadGuard(ledger):
                 apply_passes(model, self.passes, mesh=mesh)
                 weight_bytes = _stored_bytes(model)
-            self._share_rehearsals(model)
+            self._share_dry_runs(model)
             for path in self.passes:
                 Repeats(meter, paths.resolve(model, path))
             counts.clear()
             start = ledger.restart_peak()
-            args, kwargs = twin((self.call.args, self.call.kwargs), self._inputs, ledger)
+            args, kwargs = fake_copy((self.call.args, self.call.kwargs), self._inputs, ledger)
             try:
-                with meter, ReadGuard(ledger):
+                with meter, ReadGuard(ledger), CallCounter(meter, counts):
                     self.call.target(model)(*args, **kwargs)
             except Exception as error:
                 where = f"rank {rank} of {world_size}" if world_size > 1 else "one device"
                 cause = f"{_running_module(model, error)}{type(error).__name__}: {error}"
                 raise SimulationError(f"can't simulate {where}: {cause}") from error
 
+        counts["communicators"] = job.communicators
         done, (activations, total) = report(model), ledger.peak.shifted(-start)
         cost = RankCost(rank, weight_bytes, activations, total - activations, done.gathers, **counts)
         notes = (f"{p.name}: {note}" for p in done.passes for note in (*p.notes, p.last_call) if note)
         return cost, tuple(notes)
 
-    def _share_rehearsals(self, model: Any) -> None:
-        """Every rank of every mesh would find the same tiles."""
+    def _share_dry_runs(self, model: Any) -> None:
+        """Keep ``vae_tile``'s dry runs between simulations: every rank and mesh finds the same tiles."""
         edits = (edit for _, step in history.all_steps(model) for edit in step.edits)
         runners = (e.wrapper for e in edits if isinstance(e, Wrap) and isinstance(e.wrapper, TileRunner))
         for index, runner in enumerate(runners):
@@ -80,7 +83,7 @@ class Simulator:
 
 @contextmanager
 def _inference() -> Iterator[None]:
-    """On the host and without autograd, whatever the caller has set. Its noise is put back."""
+    """On the host and without autograd, whatever the caller has set. Its RNG state is put back."""
     on_host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     with on_host, torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
         yield

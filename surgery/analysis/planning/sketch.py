@@ -2,19 +2,16 @@
 
 import ctypes
 from collections.abc import Hashable
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from surgery._meta import Geometry, stride_order
+from surgery._meta import Geometry
 from surgery.analysis.planning.memory import Allocation, Ledger, on_storage
-from surgery.local.mosaic import Index, Mosaic, Part
-from surgery.sharding.context import Context
-from surgery.sharding.deferral import Deferred, Memory
-from surgery.sharding.layout import Layout
-from surgery.sharding.tensor import ShardedTensor
+from surgery.sharding.memory import LazyShard, Memory
+from surgery.sharding.spec import Spec
+from surgery.sharding.subclass import ShardedTensor, attach, new_tensor
 
 
 class Indescribable(Exception):
@@ -30,7 +27,6 @@ class _Storage(NamedTuple):
 class _Memory(NamedTuple):
     number: int
     writes: int
-    stepped: bool
     borrowed: bool
 
 
@@ -39,18 +35,12 @@ class _Plain(NamedTuple):
     storage: _Storage
 
 
-class _Deferred(NamedTuple):
-    parts: tuple[tuple[tuple[int, ...], Hashable], ...]
-    indices: tuple[Index, ...]
-    sources: frozenset[_Memory]
-
-
 class _Sharded(NamedTuple):
-    geometry: Geometry
-    cut: Layout
-    context: Context
+    spec: Spec
     memory: _Memory
-    held: Hashable
+    #: The local shard, or those of a lazy one.
+    parts: tuple[Hashable, ...]
+    sources: frozenset[_Memory]
 
 
 class Sketcher:
@@ -67,25 +57,37 @@ class Sketcher:
 
     def sketch(self, tensor: Tensor) -> Hashable:
         if type(tensor) is ShardedTensor:
-            memory, deferred = self._sketch_memory(tensor.memory), tensor.deferred
-            held = self._sketch_deferred(deferred) if deferred else self.sketch(tensor.local)
-            return _Sharded(_anywhere(tensor), tensor.cut, tensor.context, memory, held)
+            lazy = tensor.lazy_shard if tensor.is_lazy else None
+            spec = tensor.spec.replace(geometry=_anywhere(tensor), lazy=lazy and tensor.spec.lazy)
+            memory, parts = self._sketch_memory(tensor.memory), tuple(map(self.sketch, tensor.parts))
+            return _Sharded(
+                spec, memory, parts, frozenset(map(self._sketch_memory, lazy.sources if lazy else ()))
+            )
         if type(tensor) not in (Tensor, nn.Parameter) or not (
             allocation := self.ledger.allocation_of(tensor)
         ):
             raise Indescribable
         self.allocations.add(allocation)
         storage = tensor.untyped_storage()
-        values = None if allocation.hollow else ctypes.string_at(storage.data_ptr(), storage.nbytes())
-        geometry = _anywhere(tensor) if allocation.hollow else Geometry.of(tensor)
+        values = None if allocation.fake else ctypes.string_at(storage.data_ptr(), storage.nbytes())
+        geometry = _anywhere(tensor) if allocation.fake else Geometry.of(tensor)
         return _Plain(geometry, _Storage(self._number(storage), allocation.nbytes, values))
 
     def build(self, sketch: Any) -> Tensor:
         if isinstance(sketch, _Plain):
             return on_storage(self._build_storage(sketch.storage), sketch.geometry)
-        like, held = sketch.geometry.on_meta(), sketch.held
-        piece = self._build_deferred(held, like) if isinstance(held, _Deferred) else self.build(held)
-        return ShardedTensor(piece, sketch.cut, like, sketch.context, self._build_memory(sketch.memory))
+        spec, parts, memory = (
+            sketch.spec,
+            list(map(self.build, sketch.parts)),
+            self._build_memory(sketch.memory),
+        )
+        if spec.lazy is None:
+            return attach(parts[0], spec, memory)
+        tensor = new_tensor(ShardedTensor, spec, memory)
+        tensor.lazy_shard = LazyShard(
+            parts, map(self._build_memory, sketch.sources), spec.lazy.writer(spec.order)
+        )
+        return tensor
 
     def _number(self, shared: object) -> int:
         number = self._numbers.setdefault(id(shared), len(self._numbers))
@@ -93,38 +95,26 @@ class Sketcher:
         return number
 
     def _sketch_memory(self, memory: Memory) -> _Memory:
-        return _Memory(self._number(memory), memory.writes, memory.stepped, memory.borrowed)
-
-    def _sketch_deferred(self, deferred: Deferred) -> _Deferred:
-        assert deferred.mosaic is not None
-        parts = tuple((origin, self.sketch(tensor)) for origin, tensor in deferred.mosaic.parts)
-        return _Deferred(
-            parts, deferred.mosaic.indices, frozenset(map(self._sketch_memory, deferred.sources))
-        )
+        return _Memory(self._number(memory), memory.writes, memory.borrowed)
 
     def _build_storage(self, sketch: _Storage) -> torch.UntypedStorage:
         if sketch.number not in self._shared:
             if sketch.values:
                 data = self.ledger.admit(torch.frombuffer(bytearray(sketch.values), dtype=torch.uint8))
             else:
-                data = self.ledger.hollow(torch.empty(sketch.nbytes, dtype=torch.uint8, device="meta"))
+                data = self.ledger.fake(torch.empty(sketch.nbytes, dtype=torch.uint8, device="meta"))
             self._shared[sketch.number] = data.untyped_storage()
         storage: torch.UntypedStorage = self._shared[sketch.number]
         return storage
 
     def _build_memory(self, sketch: _Memory) -> Memory:
         if sketch.number not in self._shared:
-            self._shared[sketch.number] = Memory(sketch.writes, sketch.stepped, sketch.borrowed)
+            new = self._shared[sketch.number] = Memory()
+            new.writes, new.borrowed = sketch.writes, sketch.borrowed
         memory: Memory = self._shared[sketch.number]
         return memory
 
-    def _build_deferred(self, sketch: _Deferred, like: Tensor) -> Deferred:
-        mosaic = Mosaic(tuple(Part(at, self.build(part)) for at, part in sketch.parts), sketch.indices)
-        return Deferred(
-            mosaic, map(self._build_memory, sketch.sources), partial(mosaic.write, stride_order(like))
-        )
-
 
 def _anywhere(tensor: Tensor) -> Geometry:
-    """Without values, one frame of a video is like the next. All that matters of an offset is if it is 0."""
+    """The geometry with an offset of 0 or 1, so that fake frames of one video have equal sketches."""
     return Geometry(tensor.shape, tensor.stride(), min(int(tensor.storage_offset()), 1), tensor.dtype)

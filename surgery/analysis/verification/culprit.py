@@ -18,9 +18,9 @@ from torch import Tensor, nn
 from surgery._torch import backward_id, without_dispatch_modes
 from surgery._tree import find
 from surgery.analysis.trial import watch
-from surgery.analysis.verification.outcome import plain
-from surgery.comm.collectives import tracks_grad
-from surgery.sharding.tensor import DistributedTensor
+from surgery.analysis.verification.observation import plain
+from surgery.comm.redistribute import tracks_grad
+from surgery.sharding.subclass import DistributedTensor
 
 # A prime, so that no dim of a tensor lines up with it.
 _SKETCH_SIZE = 8191
@@ -56,7 +56,7 @@ class _Sketch(NamedTuple):
 
 
 @dataclass
-class _Step:
+class _TracedCall:
     """What one call of a module was given and what it gave, going forward or backward."""
 
     path: str
@@ -84,7 +84,7 @@ class Trace:
     """Records each call of the modules in ``model``; with ``backward``, their gradients instead."""
 
     def __init__(self, model: Any, backward: bool) -> None:
-        self.steps: list[_Step] = []
+        self.steps: list[_TracedCall] = []
         self._backward, self._clock = backward, count()
         watch(model, self._call)
 
@@ -92,7 +92,7 @@ class Trace:
         inputs = {key: x for key, x in (*enumerate(args), *kwargs.items()) if isinstance(x, Tensor)}
         if backward_id() != -1 or not _have_values(inputs.values()):
             return forward(*args, **kwargs)
-        step = _Step(path, _sketches(inputs.items()))
+        step = _TracedCall(path, _sketches(inputs.items()))
         aliases = self._aliases(step, inputs) if self._backward else {}
         result = forward(
             *(aliases.get(id(x), x) for x in args), **{k: aliases.get(id(x), x) for k, x in kwargs.items()}
@@ -105,7 +105,7 @@ class Trace:
                 step.gave, step.time = _sketches(enumerate(outputs)), next(self._clock)
         return result
 
-    def _aliases(self, step: _Step, inputs: dict[Any, Tensor]) -> dict[int, Tensor]:
+    def _aliases(self, step: _TracedCall, inputs: dict[Any, Tensor]) -> dict[int, Tensor]:
         aliases = {id(x): _Alias.apply(x) for x in inputs.values() if tracks_grad(x)}
         for key, x in inputs.items():
             if id(x) in aliases:
@@ -114,7 +114,7 @@ class Trace:
                 step.excused.add(key)
         return aliases
 
-    def _await_gradients(self, step: _Step, outputs: list[Tensor]) -> None:
+    def _await_gradients(self, step: _TracedCall, outputs: list[Tensor]) -> None:
         for index, x in enumerate(outputs):
             if tracks_grad(x):
                 x.register_hook(partial(self._gradient_arrived, step, ("gradient", index)))
@@ -122,12 +122,12 @@ class Trace:
                 step.excused.add(("gradient", index))
                 step.time = next(self._clock)
 
-    def _gradient_arrived(self, step: _Step, key: Any, gradient: Tensor | None) -> None:
+    def _gradient_arrived(self, step: _TracedCall, key: Any, gradient: Tensor | None) -> None:
         if gradient is not None:
             step.given |= _sketches([(key, gradient)])
             step.time = next(self._clock)
 
-    def _gradient_left(self, step: _Step, key: Any, gradient: Tensor | None) -> None:
+    def _gradient_left(self, step: _TracedCall, key: Any, gradient: Tensor | None) -> None:
         if gradient is not None:
             step.gave |= _sketches([(key, gradient)])
             step.time = next(self._clock)
@@ -181,5 +181,5 @@ def _have_values(tensors: Iterable[Tensor]) -> bool:
 
 
 def _sketches(tensors: Iterable[tuple[Any, Tensor]]) -> dict[Any, _Sketch]:
-    with without_dispatch_modes(), torch.no_grad():  # a rehearsal of tiles must not take this for work
+    with without_dispatch_modes(), torch.no_grad():  # a dry run of tiles must not take this for work
         return {key: _Sketch.of(x) for key, x in tensors}

@@ -1,4 +1,4 @@
-"""How far two outcomes are apart, and how far they may be."""
+"""How far two observations are apart, and how far they may be."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from surgery.analysis.verification.outcome import Outcome
+from surgery.analysis.verification.observation import Observation
 from surgery.comm.collectives import widened
 from surgery.comm.world import position
 
@@ -55,7 +55,7 @@ class Difference:
         return self.error <= self.tolerance
 
 
-def differences(actual: Outcome, expected: Outcome, tolerance: Tolerance) -> list[Difference]:
+def differences(actual: Observation, expected: Observation, tolerance: Tolerance) -> list[Difference]:
     floor = _GRADIENT_FLOOR * max(map(magnitude, expected.gradients.values()), default=0)
     kept = {name: x for name, x in expected.buffers.items() if name in actual.buffers}  # a pass may fold one
     return [

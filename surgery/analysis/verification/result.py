@@ -8,7 +8,7 @@ from torch import Tensor
 
 from surgery.analysis.verification.differences import Difference
 from surgery.display import html, text
-from surgery.rewrite.report import Report
+from surgery.rewrite.summary import Report
 
 _MOST_ROWS = 4
 _HEADINGS = ("compared", "error", "tolerance", "rank", "")

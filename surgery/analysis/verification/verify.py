@@ -14,12 +14,12 @@ from surgery.analysis.call import ModelCall
 from surgery.analysis.trial import Trial, as_module
 from surgery.analysis.verification.culprit import Trace, strays, suspects
 from surgery.analysis.verification.differences import Difference, Tolerance, differences, errors, obstacle
-from surgery.analysis.verification.outcome import Mode, Outcome, perform, perform_original
+from surgery.analysis.verification.observation import Mode, Observation, perform, perform_original
 from surgery.analysis.verification.result import Verification
 from surgery.api import Passes, report
 from surgery.comm.group import Group
-from surgery.comm.mesh import MeshLike
-from surgery.comm.messages import gather_text
+from surgery.comm.host import gather_text
+from surgery.mesh.mesh import MeshLike
 from surgery.rewrite.edits import wrapper_of
 from surgery.sharding.layout import Layout
 from surgery.tiling.placement import Placement
@@ -90,13 +90,13 @@ def verify_here(trial: Trial, mode: Mode, given: float | None) -> Verification:
     return replace(result, culprit=_culprit(trial, mode, tolerance, wrong)) if wrong else result
 
 
-def tolerance_for(trial: Trial, expected: Outcome, mode: Mode, given: float | None) -> Tolerance:
-    """Buffers and inputs don't count: a float64 model may well have a table in float32."""
+def tolerance_for(trial: Trial, expected: Observation, mode: Mode, given: float | None) -> Tolerance:
+    """The tolerance for the coarsest dtype. Buffers and inputs may be coarser, and don't count."""
     tensors = [*as_module(trial.model).parameters(), *expected.outputs.values()]
     return Tolerance.of([mode.autocast, *(x.dtype for x in tensors if isinstance(x, Tensor))], given)
 
 
-def as_placed(trial: Trial, model: Any, expected: Outcome) -> Outcome:
+def as_placed(trial: Trial, model: Any, expected: Observation) -> Observation:
     """What this rank should get of the original's outputs, if ``place_output`` is on the method."""
     target = trial.call.target(model)
     if (placement := wrapper_of(getattr(target, "forward", target), Placement)) is None:
@@ -118,7 +118,7 @@ def _culprit(trial: Trial, mode: Mode, tolerance: Tolerance, wrong: list[Differe
     if not outputs and (buffer := next((d for d in wrong if d.kind == "buffer"), None)):
         return buffer.name.rpartition(".")[0]
 
-    def watched(model: Any) -> tuple[Trace, Outcome]:
+    def watched(model: Any) -> tuple[Trace, Observation]:
         trace = Trace(model, backward=not outputs)
         return trace, perform(trial, model, mode)
 
@@ -140,7 +140,7 @@ def _culprit(trial: Trial, mode: Mode, tolerance: Tolerance, wrong: list[Differe
     return wrong[-1].name.rpartition(".")[0]  # only weights' gradients differ, and backward starts at the end
 
 
-def _error_map(actual: Outcome, expected: Outcome, wrong: list[str]) -> tuple[str, Tensor] | None:
+def _error_map(actual: Observation, expected: Observation, wrong: list[str]) -> tuple[str, Tensor] | None:
     for name in (*wrong, *expected.outputs):
         x, y = actual.outputs.get(name), expected.outputs.get(name)
         if not (isinstance(x, Tensor) and isinstance(y, Tensor)) or obstacle(x, y) or y.is_meta:

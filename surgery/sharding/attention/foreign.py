@@ -1,18 +1,21 @@
 """Attention kernels other than torch's own."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
+from surgery._meta import Geometry
+from surgery._torch import OpOverload, named_arguments
 from surgery._torch.compiler import uncompiled
 from surgery._tree import map_operands, operands
-from surgery.sharding.attention.grid import AttentionGrid
-from surgery.sharding.attention.reshard import Reshard, attention_like
+from surgery.sharding.attention.reshard import Reshard, Tokens, attention_like, token_layout
 from surgery.sharding.attention.ulysses import attend_by_heads
-from surgery.sharding.table import SUBSTITUTES
-from surgery.sharding.tensor import DistributedTensor, ShardedTensor, shared, whole, wrap
+from surgery.sharding.plan import SUBSTITUTES
+from surgery.sharding.subclass import DistributedTensor, ShardedTensor
+from surgery.sharding.tensor import full_tensor, local_shard, replicated, settled, wrap
 
 
 def register_attention(
@@ -28,8 +31,8 @@ def register_attention(
     ``torch.ops``, registering is enough.
 
     Args:
-        kernel: Takes query, key and value first, by position. Returns a tensor laid out like the
-            query, or a tuple that starts with one; on sharded tokens the rest of the tuple is None.
+        kernel: Takes query, key and value first, by position or by name. Returns a tensor laid out like
+            the query, or a tuple that starts with one; on sharded tokens the rest of the tuple is None.
         sequence_dim: The dim of the tokens in these tensors.
         heads_dim: The dim of the heads.
         on_heads: Needed if another argument depends on the heads. It is called in place of the kernel
@@ -51,20 +54,24 @@ def register_attention(
 
     @uncompiled
     def attend_sharded(spread: DistributedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        names = _first_parameters(kernel)[len(args) :] if len(args) < 3 else []
+        args = (*args, *map(kwargs.get, names))
+        kwargs = {name: value for name, value in kwargs.items() if name not in names}
         if len(args) < 3 or not all(isinstance(tensor, Tensor) for tensor in args[:3]):
-            raise spread.context.error(f"{attend.__name__} needs query, key and value first, by position")
-        query, key, value = (
-            to_last(t.settled() if isinstance(t, DistributedTensor) else t) for t in args[:3]
-        )
-        if (leader := next((t for t in (query, key, value) if isinstance(t, ShardedTensor)), None)) is None:
-            args, kwargs = map_operands(whole, args, kwargs)
+            raise spread.context.error(f"{attend.__name__} needs query, key and value as its first arguments")
+        tensors = [to_last(settled(x)) for x in args[:3]]
+        if (leader := next((x for x in tensors if isinstance(x, ShardedTensor)), None)) is None:
+            args, kwargs = map_operands(full_tensor, args, kwargs)
             return kernel(*args, **kwargs)
 
-        group = leader.cut.group
-        reshard = Reshard(AttentionGrid.one_row(group), query, key, value, causal=False, split_queries=False)
+        group, geometries = leader.group, list(map(Geometry.of, tensors))
+        own = [x.spec.layout if isinstance(x, ShardedTensor) else None for x in tensors]
+        layouts = [token_layout(own[index], tensors[index].shape, group) for index in (0, 1, 1)]
+        tokens = [Tokens(geometry, layout.spans) for geometry, layout in zip(geometries, layouts)]
+        reshard = Reshard.of((tuple(range(group.size)),), group.rank, *tokens, False, False)
         start, stop = reshard.share.heads
         heads = slice(start, stop) if start < stop else slice(0, 1)  # an idle rank runs one head of zeros
-        rest, options = map_operands(lambda tensor: shared(tensor, group), args[3:], kwargs)
+        rest, options = map_operands(lambda tensor: replicated(tensor, group), args[3:], kwargs)
         result = None
 
         def run(*tensors: Tensor) -> Tensor:
@@ -73,9 +80,22 @@ def register_attention(
             result = function(*map(from_last, tensors), *rest, **options)
             return to_last(result if isinstance(result, Tensor) else result[0])
 
-        local = attend_by_heads(reshard, run)
-        out = from_last(wrap(local, reshard.query_cut, attention_like(query, local.size(-1)), leader.context))
+        local = attend_by_heads(reshard, group, run, *map(full_tensor, map(local_shard, tensors, layouts)))
+        out = from_last(
+            wrap(local, layouts[0], attention_like(geometries[0], local.size(-1)), leader.context)
+        )
         return (out, *[None] * (len(result) - 1)) if isinstance(result, (tuple, list)) else out
 
     SUBSTITUTES[kernel] = attend
     return attend
+
+
+@functools.lru_cache(maxsize=64)
+def _first_parameters(kernel: Callable[..., Any]) -> list[str]:
+    """The names of query, key and value. There are none if the kernel has no signature."""
+    if isinstance(op := getattr(kernel, "default", kernel), OpOverload):
+        return list(named_arguments(op, (), {}))[:3]
+    try:
+        return list(inspect.signature(kernel).parameters)[:3]
+    except ValueError:
+        return []

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from surgery.comm.collectives import Interval
+from surgery.comm.intervals import Interval
 
 # In float32, adding a mask value below this wipes out the score.
 _SWAMPING = -(2.0**29)

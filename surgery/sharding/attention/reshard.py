@@ -1,76 +1,77 @@
 """The all-to-all from sharded tokens to each rank's share of an attention, and back."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from surgery._meta import dense_like, infer, stride_order
-from surgery.comm.blocks import Block, fetch_blocks
-from surgery.sharding.attention.grid import AttentionGrid, Share
+from surgery._meta import Geometry, dense_like, dense_meta, stride_order
+from surgery.comm.group import Group
+from surgery.comm.intervals import Interval, Spans, merged
+from surgery.comm.redistribute import move, redistribute, schedule_for
+from surgery.comm.route import Method, Route
+from surgery.comm.schedule import Schedule, Transfer
+from surgery.sharding.attention.grid import Rows, Share, shares
 from surgery.sharding.layout import Layout
-from surgery.sharding.tensor import ShardedTensor, piece
 
 
-def token_cut(tensor: Tensor, grid: AttentionGrid) -> Layout:
-    """The cut of the second last dim that ``tensor`` has, or else an even one."""
-    dim = tensor.ndim - 2
-    if isinstance(tensor, ShardedTensor):
-        cut = tensor.cut
-        if (cut.group, cut.dim, cut.outer) == (grid.group, dim, 1):
-            return cut
-    return Layout.even(grid.group, dim, tensor.size(dim))
+class Tokens(NamedTuple):
+    """An operand of attention, whose last dims are heads, tokens and features, with each rank's tokens."""
+
+    geometry: Geometry
+    spans: tuple[Spans, ...]
 
 
+def token_layout(own: Layout | None, shape: Sequence[int], group: Group) -> Layout:
+    """A tensor's ``own`` layout if that is along its tokens, or else an even one."""
+    dim = len(shape) - 2
+    if own is not None and (own.group, own.dim, own.outer) == (group, dim, 1):
+        return own
+    return Layout.even(group, dim, shape[dim])
+
+
+@dataclass(frozen=True)
 class Reshard:
-    """Moves the operands of one attention, whose last dims are heads, tokens and features."""
+    """One rank's moves for one attention."""
 
-    def __init__(
-        self,
-        grid: AttentionGrid,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
+    heads: int
+    key_heads: int
+    shares: list[Share]
+    share: Share
+    schedule: Schedule
+
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def of(
+        rows: Rows,
+        rank: int,
+        query: Tokens,
+        key: Tokens,
+        value: Tokens,
         causal: bool,
         split_queries: bool = True,
-    ) -> None:
-        self.group, self.operands = grid.group, (query, key, value)
-        self.query_cut, self.key_cut = token_cut(query, grid), token_cut(key, grid)
-        self.heads, self.key_heads = query.size(-3), key.size(-3)
-        self.shares = grid.shares(
-            self.heads,
-            self.key_heads,
-            self.query_cut.intervals,
-            self.key_cut.intervals,
-            causal=causal,
-            split_queries=split_queries,
+    ) -> "Reshard":
+        heads, key_heads = query.geometry.shape[-3], key.geometry.shape[-3]
+        everyone = shares(rows, heads, key_heads, query.spans, key.spans, causal, split_queries)
+        queries = _route(query, [(share.heads, share.queries) for share in everyone])
+        keys = _route(key, [(share.key_heads, share.keys) for share in everyone])
+        transfers = tuple(
+            Transfer(route, tuple(x.geometry.shape), _order(x.geometry))
+            for route, x in ((queries, query), (keys, key), (keys, value))
         )
-        self.share: Share = self.shares[self.group.rank]
+        return Reshard(heads, key_heads, everyone, everyone[rank], schedule_for(transfers, rank))
 
-    def to_heads(self) -> tuple[Sequence[Tensor], Sequence[Tensor], Sequence[Tensor]]:
-        """This rank's queries, keys and values, with a tensor for each interval of tokens."""
-        query, key, value = self.operands
-        have = tuple(
-            (Block("q", (0, self.heads), queries), *(Block(name, (0, self.key_heads), keys) for name in "kv"))
-            for queries, keys in zip(self.query_cut.intervals, self.key_cut.intervals)
-        )
-        want = tuple(
-            (
-                *_query_blocks(share),
-                *(Block(name, share.key_heads, span) for name in "kv" for span in share.keys),
-            )
-            for share in self.shares
-        )
-        pieces = piece(query, self.query_cut), piece(key, self.key_cut), piece(value, self.key_cut)
-        blocks = fetch_blocks(pieces, have, want, self.group)
-        count, keys = len(self.share.queries), len(self.share.keys)
-        return blocks[:count], blocks[count : count + keys], blocks[count + keys :]
+    def to_heads(self, shards: Sequence[Tensor], group: Group) -> Sequence[Tensor]:
+        """This rank's share of query, key and value, from its local shards of them."""
+        return redistribute(shards, self.schedule, group)
 
-    def to_tokens(self, outputs: Sequence[Tensor]) -> Tensor:
-        """This rank's piece of the result under ``query_cut``, from an output for each of its queries."""
-        have = tuple(_query_blocks(share) for share in self.shares)
-        want = tuple((Block("q", (0, self.heads), span),) for span in self.query_cut.intervals)
-        return fetch_blocks(outputs, have, want, self.group)[0]
+    def to_tokens(self, out: Tensor, group: Group) -> Tensor:
+        """This rank's shard of the result, from the output for its share."""
+        route, _, order = self.schedule.transfers[0]
+        return move(out, route.adjoint, group, order)
 
     def key_head_index(self, device: torch.device) -> Tensor | None:
         """For each of this rank's heads, which of its key heads it uses. None if they pair off."""
@@ -81,19 +82,25 @@ class Reshard:
             - self.share.key_heads[0]
         )
 
+    @property
     def has_whole_groups(self) -> bool:
         """Whether each of this rank's key heads serves equally many heads, as the kernels assume."""
         (start, stop), group_size = self.share.heads, self.heads // self.key_heads
         return start % group_size == stop % group_size == 0 or start // group_size == (stop - 1) // group_size
 
 
-def _query_blocks(share: Share) -> tuple[Block, ...]:
-    return tuple(Block("q", share.heads, span) for span in share.queries)
-
-
-def attention_like(query: Tensor, features: int) -> Tensor:
+def attention_like(query: Geometry, features: int) -> Tensor:
     """The geometry of an attention's result. Fused kernels give it the query's stride order."""
-    shape = (*query.shape[:-1], features)
-    order = sorted(stride_order(dense_like(query)), key=lambda dim: dim == query.ndim - 1)
-    like: Tensor = infer(torch.empty_permuted, (shape, order), {"device": torch.device("meta")})
-    return like
+    return dense_meta((*query.shape[:-1], features), query.dtype, _order(query))
+
+
+def _order(geometry: Geometry) -> tuple[int, ...]:
+    """Its dims from the outermost in memory, but with the features last."""
+    return tuple(sorted(stride_order(dense_like(geometry)), key=lambda dim: dim == len(geometry.shape) - 1))
+
+
+def _route(x: Tokens, wanted: list[tuple[Interval, Spans]]) -> Route:
+    ndim, all_heads = len(x.geometry.shape), ((0, x.geometry.shape[-3]),)
+    have = {rank: (all_heads, spans) for rank, spans in enumerate(x.spans)}
+    want = {rank: (merged([heads]), tokens) for rank, (heads, tokens) in enumerate(wanted)}
+    return Route(Method.ALL_TO_ALL, (ndim - 3, ndim - 2), (1, 1), have, want)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -10,102 +10,110 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surgery.comm.collectives import Interval, part_of, start_exchange, widened
-from surgery.comm.group import Group
-from surgery.comm.kernels import FEATURE_ALIGNMENT, Kernel
+from surgery.comm.collectives import widened
+from surgery.comm.intervals import Interval, Spans, merged, total_length, with_offsets
+from surgery.comm.redistribute import start
+from surgery.comm.route import Method, Route
+from surgery.comm.schedule import Schedule, Transfer
+from surgery.local.attention import FEATURE_ALIGNMENT, AttentionKernel
 from surgery.sharding.attention.grid import AttentionGrid
 from surgery.sharding.attention.masks import levelled, mask_part
 from surgery.sharding.attention.reshard import Reshard
 
 
-def ring_attention(
-    reshard: Reshard,
-    grid: AttentionGrid,
-    kernel: Kernel,
-    mask: Tensor | None,
-    causal: bool,
-    scale: float | None,
-) -> Tensor:
-    queries, keys, values = reshard.to_heads()
-    share, features, value_features = reshard.share, keys[0].size(-1), values[0].size(-1)
-    masks: list[Tensor | None] = [None] * len(queries)
-    if mask is not None:
-        mask = mask_part(mask[(None,) * (4 - mask.ndim)], -3, share.heads)
-        masks = [mask_part(mask, -2, span) for span in share.queries]
-    batched = queries[0].ndim == 4
-    width = max(features, value_features)
-    width += -width % FEATURE_ALIGNMENT
-
-    def prepared(tensor: Tensor) -> Tensor:
-        """Zero features change no score. The kernels misread a strided last dim."""
-        tensor = tensor if batched else tensor[None]
-        tensor = F.pad(tensor, (0, width - tensor.size(-1))) if tensor.size(-1) < width else tensor
-        return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
-
-    queries, keys, values = (list(map(prepared, tensors)) for tensors in (queries, keys, values))
-    for index, part in enumerate(masks):
-        if part is not None and part.is_floating_point():
-            queries[index], masks[index] = levelled(queries[index], part)
-
-    route = _Route(
-        grid.ring,
-        share.queries,
-        [reshard.shares[grid.group.ranks.index(rank)].keys for rank in grid.ring.ranks],
-        kernel,
-        masks,
-        causal,
-        features**-0.5 if scale is None else scale,
-        reshard.key_head_index(keys[0].device),
-    )
-    outputs = _RingAttention.apply(route, *queries, *keys, *values)
-    return reshard.to_tokens([(out if batched else out[0])[..., :value_features] for out in outputs])
-
-
 class _Pair(NamedTuple):
-    """One call of the kernel: part of one interval of queries, with part of one interval of keys."""
+    """One call of the kernel: some of this rank's queries, with some of one step's keys."""
 
-    query_index: int
-    key_index: int
-    rows: Callable[[Tensor], Tensor]
-    columns: Callable[[Tensor], Tensor]
-    mask: Tensor | None
+    rows: Interval
+    columns: Interval
+    #: Where the keys are in the whole sequence.
+    keys: Interval
     causal: bool
 
 
 @dataclass(frozen=True)
-class _Route:
-    ring: Group
-    queries: tuple[Interval, ...]
-    #: The intervals of keys that each rank of the ring starts with.
-    keys: list[tuple[Interval, ...]]
-    kernel: Kernel
-    masks: list[Tensor | None]
+class Ring:
+    """One rank's steps for one attention. Calling it on the local shards gives that of the result."""
+
+    reshard: Reshard
+    grid: AttentionGrid
+    kernel: AttentionKernel
+    masked: bool
     causal: bool
     scale: float
-    key_head_index: Tensor | None
 
-    def keys_at(self, step: int) -> tuple[Interval, ...]:
-        return self.keys[(self.ring.rank - step) % self.ring.size]
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        share, features, batched = self.reshard.share, value.size(-1), query.ndim == 4
+
+        def prepared(tensor: Tensor) -> Tensor:
+            """Zero features change no score. The kernels misread a strided last dim."""
+            tensor, missing = tensor if batched else tensor[None], self._width - tensor.size(-1)
+            tensor = F.pad(tensor, (0, missing)) if missing else tensor
+            return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+        query, key, value = map(prepared, self.reshard.to_heads((query, key, value), self.grid.group))
+        if mask is not None:
+            mask = mask_part(mask[(None,) * (4 - mask.ndim)], -3, share.heads)
+            rows = [mask_part(mask, -2, span) for span in share.queries or [(0, 0)]]
+            mask = torch.cat(rows, 2) if len(rows) > 1 and mask.size(2) > 1 else rows[0]
+            if mask.is_floating_point():
+                query, mask = levelled(query, mask)
+        out = _RingAttention.apply(self, mask, query, key, value)
+        return self.reshard.to_tokens((out if batched else out[0])[..., :features], self.grid.group)
 
     def pass_on(self, tensors: Sequence[Tensor], step: int) -> Callable[[], Sequence[Tensor]]:
         """Start sending this step's keys and values, or their gradients, and receiving the next step's."""
-        ranks, like = range(self.ring.size), tensors[0]
-        target, source = (self.ring.rank + 1) % len(ranks), (self.ring.rank - 1) % len(ranks)
-        shapes = [(*like.shape[:2], stop - start, like.size(3)) for start, stop in self.keys_at(step + 1)] * 2
-        sends = [tensors if rank == target else [] for rank in ranks]
-        wait = start_exchange(sends, [shapes if rank == source else [] for rank in ranks], like, self.ring)
-        return lambda: wait()[source]
+        return start(tensors, self._hops[step], self.grid.ring)
 
-    def steps(self, blocks: Sequence[Tensor]) -> Iterator[tuple[int, Sequence[Tensor], Sequence[Tensor]]]:
-        """Each step's keys and values. The next step's are on their way while the caller computes."""
-        for step in range(self.ring.size):
-            arriving = self.pass_on(blocks, step) if step + 1 < self.ring.size else None
-            yield step, blocks[: len(blocks) // 2], blocks[len(blocks) // 2 :]
+    def steps(self, blocks: Sequence[Tensor]) -> Iterator[tuple[list[_Pair], Sequence[Tensor]]]:
+        """Each step's pairs, and its keys and values. The next step's travel while the caller computes."""
+        for step, pairs in enumerate(self._pairs):
+            arriving = self.pass_on(blocks, step) if step + 1 < len(self._pairs) else None
+            yield pairs, blocks
             if arriving is not None:
                 blocks = arriving()
 
-    def pairs(self, step: int) -> Iterator[_Pair]:
-        for (i, queries), (j, keys) in product(enumerate(self.queries), enumerate(self.keys_at(step))):
+    @cached_property
+    def _width(self) -> int:
+        width = max(transfer.shape[-1] for transfer in self.reshard.schedule.transfers)
+        return width + -width % FEATURE_ALIGNMENT
+
+    @cached_property
+    def _keys(self) -> list[Spans]:
+        """Those that are here at each step."""
+        ring, index = self.grid.ring, {rank: index for index, rank in enumerate(self.grid.group.ranks)}
+        return [self.reshard.shares[index[ring.ranks[ring.rank - step]]].keys for step in range(ring.size)]
+
+    @cached_property
+    def _hops(self) -> list[Schedule]:
+        ring, me, order = self.grid.ring, self.grid.ring.rank, self.reshard.schedule.transfers[1].order
+        shape = (*(1, *self.reshard.schedule.results[1][0])[-4:-1], self._width)
+
+        def hop(leaving: int, arriving: int) -> Schedule:
+            old, new = (merged([(0, leaving)]),), (merged([(leaving, leaving + arriving)]),)
+            have, want = {me: old, (me - 1) % ring.size: new}, {me: new, (me + 1) % ring.size: old}
+            transfer = Transfer(
+                Route(Method.SEND_RECV, (2,), (1,), have, want),
+                shape,
+                order if len(order) == 4 else (0, 1, 2, 3),
+            )
+            return Schedule((transfer, transfer), me, Method.SEND_RECV)
+
+        lengths = list(map(total_length, self._keys))
+        sizes = list(zip(lengths, lengths[1:] + lengths[:1]))
+        hops = {size: hop(*size) for size in set(sizes)}
+        return [hops[size] for size in sizes]
+
+    @cached_property
+    def _pairs(self) -> list[list[_Pair]]:
+        return [list(self._pairs_for(keys)) for keys in self._keys]
+
+    def _pairs_for(self, all_keys: Spans) -> Iterator[_Pair]:
+        all_queries = self.reshard.share.queries
+        if not self.causal:  # it does not matter where the queries are
+            all_queries = merged([(0, total_length(all_queries))])
+            all_keys = all_keys if self.masked else merged([(0, total_length(all_keys))])
+        for (row, queries), (column, keys) in product(with_offsets(all_queries), with_offsets(all_keys)):
             parts = [(queries, keys, False)]
             if self.causal:  # the keys before all the queries, then those on the diagonal
                 corner = max(queries[0], keys[0])
@@ -113,25 +121,27 @@ class _Route:
                     (queries, (keys[0], min(keys[1], queries[0])), False),
                     ((corner, queries[1]), (corner, min(keys[1], queries[1])), True),
                 ]
-            for rows, columns, causal in parts:
-                if rows[0] < rows[1] and columns[0] < columns[1]:
-                    mask = self.masks[i]
-                    yield _Pair(
-                        i,
-                        j,
-                        partial(part_of, dim=2, held=queries, part=rows),
-                        partial(part_of, dim=2, held=keys, part=columns),
-                        None if mask is None else mask_part(mask, -1, columns),
-                        causal,
-                    )
+            for (a, b), (c, d), causal in parts:
+                if a < b and c < d:
+                    down, across = row - queries[0], column - keys[0]
+                    yield _Pair((a + down, b + down), (c + across, d + across), (c, d), causal)
 
-    def operands(
-        self, pair: _Pair, queries: Sequence[Tensor], keys: Sequence[Tensor], values: Sequence[Tensor]
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        key, value = pair.columns(keys[pair.key_index]), pair.columns(values[pair.key_index])
-        if (index := self.key_head_index) is not None:  # grouped heads travel once, and are repeated here
-            key, value = key.index_select(1, index), value.index_select(1, index)
-        return pair.rows(queries[pair.query_index]), key, value
+
+def _part(tensor: Tensor, span: Interval) -> Tensor:
+    return tensor.narrow(2, span[0], span[1] - span[0])
+
+
+def _operands(pair: _Pair, query: Tensor, blocks: Sequence[Tensor], key_heads: Tensor | None) -> list[Tensor]:
+    """Grouped heads travel once, and are repeated here."""
+    parts = (_part(block, pair.columns) for block in blocks)
+    return [
+        _part(query, pair.rows),
+        *(x if key_heads is None else x.index_select(1, key_heads) for x in parts),
+    ]
+
+
+def _mask(pair: _Pair, mask: Tensor | None) -> Tensor | None:
+    return None if mask is None else mask_part(mask, -1, pair.keys)
 
 
 def _merge(total: Tensor, total_lse: Tensor, out: Tensor, lse: Tensor, mask: Tensor | None) -> None:
@@ -152,55 +162,50 @@ class _RingAttention(torch.autograd.Function):
     """The kernels' log-sum-exp carries no gradient, so autograd through the merge would be wrong."""
 
     @staticmethod
-    def forward(ctx: Any, route: _Route, *tensors: Tensor) -> tuple[Tensor, ...]:
-        queries, blocks = tensors[: len(route.queries)], tensors[len(route.queries) :]
-        totals = [_wide_zeros(query) for query in queries]
-        lses = [total.new_full(total.shape[:3], -torch.inf) for total in totals]
-        for step, keys, values in route.steps(blocks):
-            for pair in route.pairs(step):
-                operands = route.operands(pair, queries, keys, values)
-                out, lse = route.kernel.forward(*operands, pair.mask, pair.causal, route.scale)
-                _merge(
-                    pair.rows(totals[pair.query_index]),
-                    pair.rows(lses[pair.query_index]),
-                    out,
-                    lse,
-                    pair.mask,
-                )
-        outputs = tuple(total.to(queries[0].dtype) for total in totals)
-        ctx.route = route
-        ctx.save_for_backward(*outputs, *(lse.masked_fill(lse == -torch.inf, 0.0) for lse in lses), *tensors)
-        return outputs
+    def forward(
+        ctx: Any, ring: Ring, mask: Tensor | None, query: Tensor, key: Tensor, value: Tensor
+    ) -> Tensor:
+        total, key_heads = _wide_zeros(query), ring.reshard.key_head_index(query.device)
+        total_lse = total.new_full(total.shape[:3], -torch.inf)
+        for pairs, blocks in ring.steps((key, value)):
+            for pair in pairs:
+                options = _mask(pair, mask), pair.causal, ring.scale
+                out, lse = ring.kernel.forward(*_operands(pair, query, blocks, key_heads), *options)
+                _merge(_part(total, pair.rows), _part(total_lse, pair.rows), out, lse, options[0])
+        ctx.ring, ctx.mask, out = ring, mask, total.to(query.dtype)
+        ctx.save_for_backward(out, total_lse.masked_fill(total_lse == -torch.inf, 0.0), query, key, value)
+        return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        route, saved, count = ctx.route, ctx.saved_tensors, len(grads)
-        outputs, lses, queries = (saved[index * count : (index + 1) * count] for index in range(3))
-        query_grads = [_wide_zeros(query) for query in queries]
-        grads = tuple(grad.contiguous() for grad in grads)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        ring, (out, lse, query, *first_blocks) = ctx.ring, ctx.saved_tensors
+        query_grad, key_heads, grad = (
+            _wide_zeros(query),
+            ring.reshard.key_head_index(query.device),
+            grad.contiguous(),
+        )
         arriving: Callable[[], Sequence[Tensor]] = list
-        for step, keys, values in route.steps(saved[3 * count :]):
-            block_grads = [_wide_zeros(block) for block in (*keys, *values)]
-            for pair in route.pairs(step):
-                grad, out, lse = (pair.rows(tensors[pair.query_index]) for tensors in (grads, outputs, lses))
-                query_grad, *key_value_grads = route.kernel.backward(
-                    grad,
-                    *route.operands(pair, queries, keys, values),
-                    out,
-                    lse,
-                    pair.mask,
+        for step, (pairs, blocks) in enumerate(ring.steps(first_blocks)):
+            block_grads = [_wide_zeros(block) for block in blocks]
+            for pair in pairs:
+                query_part, *block_parts = ring.kernel.backward(
+                    _part(grad, pair.rows),
+                    *_operands(pair, query, blocks, key_heads),
+                    _part(out, pair.rows),
+                    _part(lse, pair.rows),
+                    _mask(pair, ctx.mask),
                     pair.causal,
-                    route.scale,
+                    ring.scale,
                 )
-                pair.rows(query_grads[pair.query_index]).add_(query_grad)
-                for total, part in zip(block_grads[pair.key_index :: len(keys)], key_value_grads):
-                    if route.key_head_index is None:
-                        pair.columns(total).add_(part)
+                _part(query_grad, pair.rows).add_(query_part)
+                for total, part in zip(block_grads, block_parts):
+                    if key_heads is None:
+                        _part(total, pair.columns).add_(part)
                     else:
-                        pair.columns(total).index_add_(1, route.key_head_index, widened(part))
+                        _part(total, pair.columns).index_add_(1, key_heads, widened(part))
             # A block's gradient follows it round the ring, and one more hop brings it home.
             for total, earlier in zip(block_grads, arriving()):
                 total.add_(earlier)
-            arriving = route.pass_on(block_grads, step)
-        return None, *(grad.to(queries[0].dtype) for grad in (*query_grads, *arriving()))
+            arriving = ring.pass_on(block_grads, step)
+        return None, None, *(grad.to(query.dtype) for grad in (query_grad, *arriving()))

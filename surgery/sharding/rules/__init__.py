@@ -1,4 +1,4 @@
-"""How to compute each family of operations on pieces. Importing a module registers its rules."""
+"""How to plan each family of operations on shards. Importing a module registers its rules."""
 
 from surgery.sharding.rules import (  # noqa: F401
     attention,
@@ -14,5 +14,6 @@ from surgery.sharding.rules import (  # noqa: F401
     pooling,
     reductions,
     resampling,
+    softmax,
     views,
 )

@@ -1,23 +1,38 @@
 """Scaled dot-product attention, and ``nn.MultiheadAttention``."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surgery._torch import opened, without_torch_function
-from surgery._tree import map_operands
-from surgery.comm.collectives import tracks_grad
-from surgery.comm.group import Level
-from surgery.comm.kernels import Kernel, fused_kernel
+from surgery._meta import dense_meta
+from surgery._torch import opened
+from surgery.comm.group import Role
+from surgery.local.attention import AttentionKernel, fused_kernel
+from surgery.local.idle import nonempty
 from surgery.sharding.attention.grid import AttentionGrid
 from surgery.sharding.attention.masks import causal_mask
-from surgery.sharding.attention.reshard import Reshard, attention_like
-from surgery.sharding.attention.ring import ring_attention
+from surgery.sharding.attention.reshard import Reshard, Tokens, attention_like, token_layout
+from surgery.sharding.attention.ring import Ring
 from surgery.sharding.attention.ulysses import ulysses_attention
 from surgery.sharding.layout import Layout
-from surgery.sharding.pieces import broadcast_piece, largest, nonempty, on_piece
-from surgery.sharding.table import SUBSTITUTES, Call, rule
-from surgery.sharding.tensor import ShardedTensor, piece, shared, with_plain_gradient, wrap
+from surgery.sharding.plan import (
+    SUBSTITUTES,
+    AnyPlan,
+    Call,
+    Decomposition,
+    Input,
+    Move,
+    Operand,
+    OpPlan,
+    Sharded,
+    rule,
+)
+from surgery.sharding.rules.common import Kernel, broadcast_shard, largest, unless_idle
 
 SUBSTITUTES[F.multi_head_attention_forward] = opened(F.multi_head_attention_forward)
 
@@ -25,137 +40,192 @@ SUBSTITUTES[F.multi_head_attention_forward] = opened(F.multi_head_attention_forw
 @rule(F.scaled_dot_product_attention)
 def attention(
     call: Call,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    attn_mask: Operand | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Tensor | None:
+) -> AnyPlan | None:
     if dropout_p:
-        # Only torch's own steps draw its noise. On the CPU they all have rules; a fused kernel gathers.
-        args, kwargs = map_operands(with_plain_gradient, call.args, call.kwargs)
-        with without_torch_function():
-            out: Tensor = call.func(*args, **kwargs)
-        return out
-    if (cut := _query_cut(query, key, value)) is None or call.out.shape[:-1] != query.shape[:-1]:
+        # Only torch's own steps draw the same numbers. On a CPU they have rules; a fused kernel gathers.
+        return Decomposition.TORCH
+    if (layout := _query_layout(query, key, value)) is None or call.out.shape[:-1] != query.shape[:-1]:
         return None
-    query, key, value = map(_autocast, (query, key, value))
-    mask = None if attn_mask is None else _autocast(attn_mask)
-    if not query.dtype == key.dtype == value.dtype or (is_causal and mask is not None):
+    dtypes = [x and _autocast(x).dtype for x in (query, key, value, attn_mask)]
+    if len(set(dtypes[:3])) > 1 or (is_causal and attn_mask is not None):
         return None
 
-    grid = call.context.attention
-    if grid is None or not _can_reshard(grid, cut, query, key, value):
-        local = _attend_in_place(cut, query, key, value, mask, is_causal, scale, enable_gqa)
+    grid, options = call.context.attention, (query, key, value, attn_mask, is_causal, scale)
+    if grid is not None and _can_reshard(grid, layout, query, key, value):
+        kernel, inputs, layout = _resharded(grid, *options)
     else:
-        kernel = _ring_kernel(query, key, value, mask) if grid.ring.size > 1 else None
-        if kernel is None:
-            grid = AttentionGrid.one_row(grid.group)
-        reshard = Reshard(grid, query, key, value, is_causal)
-        cut, mask = reshard.query_cut, None if mask is None else shared(mask, grid.group)
-        if kernel is None:
-            local = ulysses_attention(reshard, mask, is_causal, scale)
-        else:
-            local = ring_attention(reshard, grid, kernel, mask, is_causal, scale)
-    return wrap(local, cut, attention_like(query, value.size(-1)), call.context)
+        kernel, inputs = _in_place(call, layout, *options, enable_gqa)
+    if dtypes != [x and x.dtype for x in (query, key, value, attn_mask)]:
+        kernel = partial(_cast, kernel, dtypes)
+    return OpPlan(
+        kernel, inputs, call.sharded(layout, attention_like(_autocast(query).geometry, value.size(-1)))
+    )
 
 
-def _query_cut(query: Tensor, key: Tensor, value: Tensor) -> Layout | None:
-    """The query's own cut if it can be attended with, or else an even one of its tokens."""
+def _query_layout(query: Operand, key: Operand, value: Operand) -> Layout | None:
+    """The query's own layout if it can be attended with, or else an even one of its tokens."""
     tokens = query.ndim - 2
     if (leader := largest([query, key, value])) is None:
         return None
-    group = leader.cut.group
-    if isinstance(query, ShardedTensor) and query.cut.group.level == group.level:
-        cut = query.cut
-    elif group.level and leader.ndim == query.ndim and leader.cut.size == query.size(leader.cut.dim):
-        cut = leader.cut
+    group = leader.group
+    if isinstance(query, Sharded) and query.group.level == group.level:
+        layout = query.layout
+    elif group.level and leader.ndim == query.ndim and leader.layout.size == query.size(leader.layout.dim):
+        layout = leader.layout
     else:
         return Layout.even(group, tokens, query.size(tokens))
-    if cut.dim == tokens:
-        return cut
+    if layout.dim == tokens:
+        return layout
     heads = tokens - 1
     batched_alike = key.shape[:-2] == value.shape[:-2] and key.shape[:-3] == query.shape[:-3]
-    if cut.dim > tokens or key.ndim != query.ndim or not batched_alike or key.size(heads) > query.size(heads):
+    if (
+        layout.dim > tokens
+        or key.ndim != query.ndim
+        or not batched_alike
+        or key.size(heads) > query.size(heads)
+    ):
         return Layout.even(group, tokens, query.size(tokens))
-    is_lopsided = len(cut.holders) == 1 or max(cut.lengths) > cut.outer * -(-cut.period // group.size)
-    if group.level is Level.FEATURES and is_lopsided:  # as when q, k and v came from one projection
-        return Layout.even(group, heads, query.size(heads))
-    return cut
+    fair = layout.outer * -(-layout.period // group.size)
+    if group.role is Role.FEATURES and (len(layout.holders) == 1 or max(layout.lengths) > fair):
+        return Layout.even(group, heads, query.size(heads))  # as when q, k and v came from one projection
+    return layout
 
 
-def _ring_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Kernel | None:
-    """None where the fused kernels can't serve: they broadcast no batch and give a mask no gradient."""
-    if query.ndim > 4 or not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]:
-        return None
-    return None if mask is not None and tracks_grad(mask) else fused_kernel(query, mask)
+def _autocast(x: Operand) -> Operand:
+    """As autocast would hand it to the kernel."""
+    device = x.device.type
+    if device == "meta" or not torch.is_autocast_enabled(device):
+        return x
+    is_cast = x.dtype.is_floating_point and x.dtype != torch.float64
+    return replace(x, geometry=x.geometry._replace(dtype=torch.get_autocast_dtype(device))) if is_cast else x
 
 
-def _autocast(tensor: Tensor) -> Tensor:
-    """Cast before the exchange, as autocast would after it."""
-    device = tensor.device.type
-    if torch.is_autocast_enabled(device) and tensor.is_floating_point() and tensor.dtype != torch.float64:
-        return tensor.to(torch.get_autocast_dtype(device))
-    return tensor
+def _cast(kernel: Kernel, dtypes: list[Any], *tensors: Tensor | None) -> Tensor:
+    """Before the exchange, so that less travels."""
+    return kernel(*(None if x is None else x.to(dtype) for x, dtype in zip(tensors, dtypes)))
 
 
-def _can_reshard(grid: AttentionGrid, cut: Layout, query: Tensor, key: Tensor, value: Tensor) -> bool:
+def _can_reshard(grid: AttentionGrid, layout: Layout, query: Operand, key: Operand, value: Operand) -> bool:
     """Keys that every rank has whole, as in cross-attention, are not exchanged."""
     return (
-        (cut.group, cut.dim, cut.outer) == (grid.group, query.ndim - 2, 1)
+        (layout.group, layout.dim, layout.outer) == (grid.group, query.ndim - 2, 1)
         and query.ndim == key.ndim == value.ndim >= 3
         and key.size(-3) == value.size(-3)
-        and (isinstance(key, ShardedTensor) or isinstance(value, ShardedTensor))
+        and (isinstance(key, Sharded) or isinstance(value, Sharded))
     )
 
 
-def _attend_in_place(
-    cut: Layout,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
+def _resharded(
+    grid: AttentionGrid,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    mask: Operand | None,
+    causal: bool,
+    scale: float | None,
+) -> tuple[Kernel, list[Input | None], Layout]:
+    group, operands = grid.group, (query, key, value)
+    fused = _ring_kernel(query, key, value, mask) if grid.ring.size > 1 else None
+    grid = AttentionGrid.one_row(group) if fused is None else grid
+    layouts = [
+        token_layout(x.layout if isinstance(x, Sharded) else None, x.shape, group) for x in (query, key, key)
+    ]
+    # With no mask the order of the tokens does not matter, so each rank's can stay together.
+    orders = [layout if causal or mask else layout.in_one_segment() for layout in layouts]
+    reshard = Reshard.of(
+        grid.rows, group.rank, *(Tokens(x.geometry, o.spans) for x, o in zip(operands, orders)), causal
+    )
+    if fused is None:
+        kernel: Kernel = partial(ulysses_attention, reshard, group, causal, scale)
+    else:
+        kernel = Ring(
+            reshard, grid, fused, mask is not None, causal, key.size(-1) ** -0.5 if scale is None else scale
+        )
+    return kernel, [*map(Operand.shard, operands, layouts), mask and mask.replicate(group)], layouts[0]
+
+
+def _ring_kernel(
+    query: Operand, key: Operand, value: Operand, mask: Operand | None
+) -> AttentionKernel | None:
+    """None where the fused kernels can't serve: they broadcast no batch and give a mask no gradient."""
+    if (
+        query.ndim > 4
+        or not query.shape[:-3] == key.shape[:-3] == value.shape[:-3]
+        or (mask and mask.tracked)
+    ):
+        return None
+    cast: list[Any] = [x and _autocast(x) for x in (query, mask)]
+    return fused_kernel(*cast)
+
+
+def _in_place(
+    call: Call,
+    layout: Layout,
+    query: Operand,
+    key: Operand,
+    value: Operand,
+    mask: Operand | None,
     causal: bool,
     scale: float | None,
     grouped: bool,
-) -> Tensor:
-    """Each rank attends with its own queries. If it is the tokens that are cut, it fetches all keys."""
-    ndim = query.ndim
-    if mask is not None:
-        mask = broadcast_piece(mask, cut, ndim)
-    if cut.dim == ndim - 2:
-        key, value = shared(key, cut.group), shared(value, cut.group)
-        if causal:
-            positions = cut.at(0).take(torch.arange(cut.size, device=query.device))
-            mask, causal = causal_mask(positions, key.size(-2)), False
-    elif key.size(cut.dim) != cut.size:
-        key, value = (nonempty(_for_own_heads(tensor, cut), cut.dim) for tensor in (key, value))
+) -> tuple[Kernel, list[Input | None]]:
+    """Each rank attends with its own queries. If it is the tokens that are sharded, it fetches all keys."""
+    dim, ndim, pick = layout.dim, query.ndim, None
+    if dim == ndim - 2:
+        blocks = [x.replicate(layout.group) for x in (key, value)]
+    elif key.size(dim) != layout.size:
+        blocks, pick = _for_own_heads(call, key, value, layout)
     else:
-        key, value = (nonempty(piece(tensor, cut), cut.dim) for tensor in (key, value))
-    if mask is not None and mask.ndim >= ndim - cut.dim:
-        mask = nonempty(mask, cut.dim - ndim + mask.ndim)
+        blocks = [x.shard(layout) for x in (key, value)]
 
-    def attend(queries: Tensor) -> Tensor:
+    def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        if pick is not None:
+            key, value = pick(key, value)
+        if not layout.length:
+            key, value = nonempty(key, dim), nonempty(value, dim)
+            mask = mask if mask is None or mask.ndim < ndim - dim else nonempty(mask, dim - ndim + mask.ndim)
+        if as_mask := causal and dim == ndim - 2:
+            positions = layout.at(0).take(torch.arange(layout.size, device=query.device))
+            mask = causal_mask(nonempty(positions, 0), key.size(-2))
+        is_causal = causal and not as_mask
         return F.scaled_dot_product_attention(
-            queries, key, value, mask, 0.0, causal, scale=scale, enable_gqa=grouped
+            query, key, value, mask, 0.0, is_causal, scale=scale, enable_gqa=grouped
         )
 
-    return on_piece(attend, piece(query, cut), cut.dim)
+    return unless_idle(attend, layout), [
+        query.shard(layout),
+        *blocks,
+        mask and broadcast_shard(mask, layout, ndim),
+    ]
 
 
-def _for_own_heads(key: Tensor, cut: Layout) -> Tensor:
-    """Of grouped keys or values, one head for each of this rank's query heads."""
-    count = key.size(cut.dim)
-    served = cut.size // count
-    own = isinstance(key, ShardedTensor) and (key.cut.group, key.cut.dim, key.cut.outer) == (
-        cut.group,
-        cut.dim,
-        1,
-    )
-    held = key.cut if own and isinstance(key, ShardedTensor) else Layout.even(cut.group, cut.dim, count)
-    wanted = [(a // served, -(-b // served)) if cut.outer == 1 else (0, count) for a, b in cut.intervals]
-    index = cut.at(0).take(torch.arange(cut.size, device=key.device)) // served - wanted[cut.group.rank][0]
-    return held.fetch(piece(key, held), wanted).index_select(cut.dim, index)
+def _for_own_heads(
+    call: Call, key: Operand, value: Operand, layout: Layout
+) -> tuple[list[Input], Callable[..., Any]]:
+    """The grouped keys and values that this rank needs, and what picks a head of them for each query head."""
+    group, dim, count = layout.group, layout.dim, key.size(layout.dim)
+    served = layout.size // count
+    wanted = [(0, count)] * group.size
+    if layout.is_contiguous:
+        wanted = [(start // served, -(-stop // served)) for start, stop in layout.intervals]
+
+    def fetched(x: Operand) -> Input:
+        if isinstance(x, Sharded) and (x.group, x.layout.dim, x.layout.outer) == (group, dim, 1):
+            return x.fetch(wanted)
+        held = Layout.even(group, dim, count)
+        even = OpPlan(Tensor.contiguous, [x.shard(held)], call.sharded(held, dense_meta(x.shape, x.dtype)))
+        return Input(even, Move.FETCH, held.fetching(wanted))
+
+    def pick(*blocks: Tensor) -> list[Tensor]:
+        heads = layout.at(0).take(torch.arange(layout.size, device=blocks[0].device))
+        return [block.index_select(dim, heads // served - wanted[group.rank][0]) for block in blocks]
+
+    return [fetched(key), fetched(value)], pick

@@ -1,7 +1,7 @@
 """Convolutions and transposed convolutions."""
 
-from collections.abc import Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
@@ -9,120 +9,160 @@ from torch import Tensor
 
 from surgery._meta import stride_order
 from surgery._torch import suggest_memory_format
-from surgery.comm.collectives import Interval, tracks_grad
-from surgery.local.convolution import Convolution
-from surgery.local.mosaic import Mosaic
+from surgery._torch.compiler import is_tracing
+from surgery.comm.intervals import Interval
+from surgery.local.convolution import Convolution, ConvolutionCall, Convolver
+from surgery.local.lazy import LazyView
 from surgery.local.transposed import TransposedConvolution
-from surgery.sharding.halos import convolve_with_halos
+from surgery.sharding.halos import with_halos
 from surgery.sharding.layout import Layout
-from surgery.sharding.pieces import on_piece, per_dim, shared_out, shared_weights, windowed
-from surgery.sharding.table import Call, rule
-from surgery.sharding.tensor import ShardedTensor, piece, wrap
+from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, rule
+from surgery.sharding.rules.common import Kernel, per_dim, replicas, unless_idle
+from surgery.sharding.rules.windows import shared_out, windowed
+
+C = TypeVar("C", bound=ConvolutionCall)
 
 
-def keeps_layout(cut: Layout, first_spatial: int) -> bool:
-    """Whether a convolution can run on a tensor as it is cut: along the batch or a whole spatial dim."""
-    spatial = cut.dim >= first_spatial and cut.outer == 1 and not cut.group.level
-    return cut.group.size == 1 or cut.dim < first_spatial - 1 or spatial
+def keeps_layout(layout: Layout, first_spatial: int) -> bool:
+    """Whether a convolution can run on a tensor as it is sharded: along the batch or a whole spatial dim."""
+    spatial = layout.dim >= first_spatial and layout.outer == 1 and not layout.group.level
+    return layout.group.size == 1 or layout.dim < first_spatial - 1 or spatial
 
 
 @rule(F.conv1d, F.conv2d, F.conv3d)
 def convolution(
     call: Call,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
     stride: Any = 1,
     padding: Any = 0,
     dilation: Any = 1,
     groups: int = 1,
-) -> Tensor | None:
+) -> OpPlan | None:
     count = weight.ndim - 2
-    if not isinstance(input, ShardedTensor) or not keeps_layout(input.cut, input.ndim - count):
+    if not isinstance(input, Sharded) or not keeps_layout(input.layout, input.ndim - count):
         return None
-    cut, like = input.cut, call.like(_memory_format(input, weight))
-    tracked = tracks_grad(input, weight) or (bias is not None and tracks_grad(bias))
-    weight, bias = shared_weights(cut, weight, bias)
-    if cut.group.level:
-        options = weight, bias, stride, padding, dilation, groups
-        return _on_samples(call, input, lambda x: call.func(x, *options), like)
-    conv = Convolution(
-        call.func, weight, bias, per_dim(stride, count), per_dim(dilation, count), groups, stride_order(like)
-    )
+    layout, like = input.layout, call.in_format(_memory_format(input, weight))
+    dim, weights = layout.dim, replicas(layout, weight, bias)
+    if layout.group.level:
+        return _on_samples(call, input, weight, bias, like, stride, padding, dilation, groups)
+    conv = _described(Convolution, call, input, weight, like, stride, dilation, groups)
     if padding == "same":  # an even kernel takes the odd cell at the far end
         pads = [((extent - 1) // 2, extent // 2) for extent in conv.extents]
     else:
         pads = [(size, size) for size in per_dim(0 if padding == "valid" else padding, count)]
 
-    def padded(x: Mosaic) -> Mosaic:
-        """Along the cut, the fetch supplies the zeros."""
-        for dim, (before, after) in enumerate(pads, conv.first_spatial):
-            x = x if dim == cut.dim else x.pad(dim, before, after)
+    def padded(x: LazyView) -> LazyView:
+        """Along the sharded dim, the fetch supplies the zeros."""
+        for other, (before, after) in enumerate(pads, conv.first_spatial):
+            x = x if other == dim else x.pad(other, before, after)
         return x
-
-    def compute(local: Tensor, *_: int) -> Tensor:
-        return conv(padded(Mosaic.of(local)))
 
     def needs(start: int, stop: int) -> Interval:
         first, last = conv.inputs_for(axis, start, stop)
         return first - pads[axis][0], last - pads[axis][0]
 
-    if (axis := cut.dim - conv.first_spatial) < 0:
-        eager = tracked or not input.mosaic.shape[cut.dim]
-        local = on_piece(compute, piece(input, cut), cut.dim) if eager else conv(padded(input.mosaic))
-    elif tracked:
-        local, cut = windowed(input, like.size(cut.dim), needs, compute)
+    def on_tensor(length: int) -> Kernel:
+        return partial(_on_one_part, conv.plan(padded(_view_of_length(input, length))))
+
+    is_lazy = not any(x.tracked for x in call.tensors) and not is_tracing()
+    if (axis := dim - conv.first_spatial) < 0 and is_lazy and layout.length:
+        kernel, source = conv.plan(padded(input.view)), input.parts
+    elif axis < 0:
+        kernel, source = unless_idle(on_tensor(layout.length or 1), layout), input.local
+    elif is_lazy and layout.segments == 1:
+        layout, wanted = shared_out(layout, like.size(dim), needs)
+        kernel, source = with_halos(conv, input.view, padded, input.layout, wanted), input.parts
     else:
-        layout, wanted = shared_out(cut, like.size(cut.dim), needs)
-        local, cut = convolve_with_halos(conv, padded(input.mosaic), cut, wanted), layout
-    return wrap(local, cut, like, call.context)
+        kernel, source, layout = windowed(
+            input, like.size(dim), needs, lambda *own: on_tensor(len(range(*needs(*own))))
+        )
+    return OpPlan(kernel, [source, *weights], call.sharded(layout, like))
 
 
 @rule(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
 def transposed_convolution(
     call: Call,
-    input: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    input: Operand,
+    weight: Operand,
+    bias: Operand | None = None,
     stride: Any = 1,
     padding: Any = 0,
     output_padding: Any = 0,
     groups: int = 1,
     dilation: Any = 1,
-) -> Tensor | None:
+) -> OpPlan | None:
     count = weight.ndim - 2
-    if not isinstance(input, ShardedTensor) or not keeps_layout(input.cut, input.ndim - count):
+    if not isinstance(input, Sharded) or not keeps_layout(input.layout, input.ndim - count):
         return None
-    cut, like = input.cut, call.like(_memory_format(input, weight))
-    weight, bias = shared_weights(cut, weight, bias)
-    if cut.group.level:
-        options = weight, bias, stride, padding, output_padding, groups, dilation
-        return _on_samples(call, input, lambda x: call.func(x, *options), like)
-    conv = TransposedConvolution(
-        call.func, weight, bias, per_dim(stride, count), per_dim(dilation, count), groups, stride_order(like)
-    )
-    axis, cropped, sizes = cut.dim - conv.first_spatial, per_dim(padding, count), list(like.shape[-count:])
-    if axis < 0:
-        local = on_piece(lambda local: conv(local, cropped, sizes), piece(input, cut), cut.dim)
-        return wrap(local, cut, like, call.context)
+    layout, like = input.layout, call.in_format(_memory_format(input, weight))
+    if layout.group.level:
+        return _on_samples(call, input, weight, bias, like, stride, padding, output_padding, groups, dilation)
+    conv = _described(TransposedConvolution, call, input, weight, like, stride, dilation, groups)
+    axis, cropped, sizes = layout.dim - conv.first_spatial, per_dim(padding, count), list(like.shape[-count:])
 
     def needs(start: int, stop: int) -> Interval:
         return conv.inputs_for(axis, start + cropped[axis], stop + cropped[axis])
 
-    def compute(local: Tensor, start: int, stop: int) -> Tensor:
-        first = start + cropped[axis] - needs(start, stop)[0] * conv.stride[axis]
-        starts = [*cropped[:axis], first, *cropped[axis + 1 :]]
-        return conv(local, starts, [*sizes[:axis], stop - start, *sizes[axis + 1 :]])
+    def kernel_for(start: int, stop: int) -> Kernel:
+        first, last = needs(start, stop)
+        starts = [*cropped[:axis], start + cropped[axis] - first * conv.stride[axis], *cropped[axis + 1 :]]
+        own = [*sizes[:axis], stop - start, *sizes[axis + 1 :]]
+        return partial(_on_one_part, conv.plan(_view_of_length(input, last - first), starts, own))
 
-    return wrap(*windowed(input, like.size(cut.dim), needs, compute), like, call.context)
+    if axis < 0:
+        convolve = conv.plan(_view_of_length(input, layout.length or 1), cropped, sizes)
+        kernel, source = unless_idle(partial(_on_one_part, convolve), layout), input.local
+    else:
+        kernel, source, layout = windowed(input, like.size(layout.dim), needs, kernel_for)
+    return OpPlan(kernel, [source, *replicas(layout, weight, bias)], call.sharded(layout, like))
 
 
-def _on_samples(call: Call, x: ShardedTensor, convolve: Callable[[Tensor], Tensor], like: Tensor) -> Tensor:
-    """A piece of the batch may be sharded again, so it gets the call as it was made."""
-    return wrap(on_piece(convolve, piece(x, x.cut), x.cut.dim), x.cut, like, call.context)
+def _described(
+    kind: type[C],
+    call: Call,
+    x: Operand,
+    weight: Operand,
+    like: Tensor,
+    stride: Any,
+    dilation: Any,
+    groups: int,
+) -> C:
+    count = weight.ndim - 2
+    steps = per_dim(stride, count), per_dim(dilation, count)
+    return kind(
+        call.func,
+        weight.shape[2:],
+        like.size(-count - 1),
+        *steps,
+        groups,
+        stride_order(like),
+        x.dtype,
+        x.device,
+    )
 
 
-def _memory_format(input: Tensor, weight: Tensor) -> torch.memory_format:
+def _view_of_length(x: Sharded, length: int) -> LazyView:
+    return LazyView.of((*x.shape[: x.layout.dim], length, *x.shape[x.layout.dim + 1 :]))
+
+
+def _on_one_part(convolve: Convolver, local: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return convolve((local,), weight, bias)
+
+
+def _on_samples(
+    call: Call, x: Sharded, weight: Operand, bias: Operand | None, like: Tensor, *options: Any
+) -> OpPlan:
+    """A shard of the batch may be sharded again, so it gets the call as it was made."""
+    func = call.func
+    kernel = unless_idle(lambda *tensors: func(*tensors, *options), x.layout)
+    return OpPlan(kernel, [x.local, *replicas(x.layout, weight, bias)], call.sharded(x.layout, like))
+
+
+def _memory_format(input: Operand, weight: Operand) -> torch.memory_format:
     """Channels-last if either operand is."""
-    formats = {suggest_memory_format(input), suggest_memory_format(weight)} - {torch.contiguous_format}
+    formats = {suggest_memory_format(input.meta), suggest_memory_format(weight.meta)} - {
+        torch.contiguous_format
+    }
     return formats.pop() if formats and input.ndim == weight.ndim > 3 else torch.contiguous_format

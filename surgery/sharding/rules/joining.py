@@ -2,83 +2,106 @@
 
 from dataclasses import replace
 from itertools import accumulate
+from operator import methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from surgery.local.mosaic import Mosaic
+from surgery.comm.group import Role
+from surgery.local.lazy import LazyView
 from surgery.sharding.layout import Layout
-from surgery.sharding.pieces import largest, may_defer, on_piece
-from surgery.sharding.table import Call, rule
-from surgery.sharding.tensor import ShardedTensor, defer, piece
+from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, rule
+from surgery.sharding.rules.common import as_parts, largest, may_be_lazy, unless_idle
 
 aten = torch.ops.aten
 
+# Each segment adds a copy to whatever takes a shard of a plain tensor, and a cache would gain one a step.
+_MOST_SEGMENTS = 4
+
 
 @rule(aten.cat.default)
-def cat(call: Call, tensors: list[Tensor], dim: int = 0) -> Tensor:
-    dim %= call.out.ndim
-    tensors = [tensor for tensor in tensors if tensor.numel()]
+def cat(call: Call, tensors: list[Operand], dim: int = 0) -> OpPlan:
+    dim, dtype, tensors = dim % call.out.ndim, call.out.dtype, [x for x in tensors if x.numel()]
     leader = largest(tensors)
     assert leader is not None
-    layout = leader.cut
+    layout, sizes = leader.layout, [x.size(dim) for x in tensors]
     if dim != layout.dim:
-        alike = [x for x in tensors if isinstance(x, ShardedTensor) and x.cut == layout]
-        deferrable = may_defer(leader, call.out) and len(alike) == len(tensors)
-        if deferrable and (mosaic := Mosaic.cat([x.mosaic.to(call.out.dtype) for x in alike], dim)):
-            return defer(mosaic, layout, call.out, *alike)
+        alike = [x for x in tensors if isinstance(x, Sharded) and x.layout == layout]
+        can_wait = may_be_lazy(leader, call.out) and len(alike) == len(tensors)
+        if can_wait and (view := LazyView.cat([x.view for x in alike], dim)):
+            return OpPlan(as_parts(dtype), [x.parts for x in alike], call.sharded(layout, lazy=view))
         layouts = [layout] * len(tensors)
-    elif layout.outer > 1 and all(tensor.size(dim) % layout.period == 0 for tensor in tensors):
-        layouts = [replace(layout, outer=tensor.size(dim) // layout.period) for tensor in tensors]
-        layout = replace(layout, outer=call.out.size(dim) // layout.period)
+    elif layout.outer > 1 and all(size % layout.period == 0 for size in sizes):
+        layouts = [replace(layout, outer=size // layout.period) for size in sizes]
+        layout = replace(layout, outer=sum(sizes) // layout.period)
     else:
-        layout = Layout.even(layout.group, dim, call.out.size(dim))
-        sizes = [tensor.size(dim) for tensor in tensors]
-        layouts = [layout.window(start, size) for start, size in zip(accumulate(sizes, initial=0), sizes)]
-    local = torch.cat([piece(tensor, part) for tensor, part in zip(tensors, layouts)], dim)
-    return call.wrap(local.to(call.out.dtype), layout)
+        layouts = [_where_it_lies(x, layout) for x in tensors]
+        if not _is_worth_keeping(layout := Layout.joining(layouts), len(tensors)):
+            layout = Layout.even(layout.group, dim, sum(sizes))
+            layouts = [layout.window(start, size) for start, size in zip(accumulate(sizes, initial=0), sizes)]
+    inputs = [x.shard(part) for x, part in zip(tensors, layouts)]
+    return OpPlan(lambda *shards: torch.cat(shards, dim).to(dtype), inputs, call.sharded(layout))
+
+
+def _where_it_lies(x: Operand, like: Layout) -> Layout:
+    """Its layout, if that is along the dim of ``like``. Or else an even one."""
+    if isinstance(x, Sharded) and (x.group, x.layout.dim, x.layout.outer) == (like.group, like.dim, 1):
+        return x.layout
+    return Layout.even(like.group, like.dim, x.size(like.dim))
+
+
+def _is_worth_keeping(joined: Layout, count: int) -> bool:
+    """Whether ``count`` tensors that are joined where they lie are balanced, apart from their remainders."""
+    fair = -(-joined.size // joined.group.size)
+    is_balanced = max(joined.lengths) <= fair + min(count - 1, max(fair // 4, 1))
+    return (
+        is_balanced
+        and joined.segments <= _MOST_SEGMENTS
+        and joined.group.role in (Role.POSITIONS, Role.FEATURES)
+    )
 
 
 @rule(aten.stack.default)
-def stack(call: Call, tensors: list[Tensor], dim: int = 0) -> Tensor:
-    dim %= call.out.ndim
-    leader = largest(tensors)
+def stack(call: Call, tensors: list[Operand], dim: int = 0) -> OpPlan:
+    dim, leader = dim % call.out.ndim, largest(tensors)
     assert leader is not None
-    local = torch.stack([piece(tensor, leader.cut) for tensor in tensors], dim)
-    return call.wrap(local, leader.cut.at(leader.cut.dim + (dim <= leader.cut.dim)))
+    layout = leader.layout
+    output = call.sharded(layout.at(layout.dim + (dim <= layout.dim)))
+    return OpPlan(lambda *shards: torch.stack(shards, dim), [x.shard(layout) for x in tensors], output)
 
 
 @rule(aten.repeat.default)
-def repeat(call: Call, x: ShardedTensor, repeats: list[int]) -> Tensor:
-    dim = x.cut.dim + len(repeats) - x.ndim
-    return call.wrap(x.local.repeat(repeats), replace(x.cut, dim=dim, outer=x.cut.outer * repeats[dim]))
+def repeat(call: Call, x: Sharded, repeats: list[int]) -> OpPlan:
+    dim = x.layout.dim + len(repeats) - x.ndim
+    layout = replace(x.layout, dim=dim, outer=x.layout.outer * repeats[dim])
+    return OpPlan(methodcaller("repeat", repeats), [x.local], call.sharded(layout))
 
 
 @rule(aten.flip.default)
-def flip(call: Call, x: ShardedTensor, dims: list[int]) -> Tensor:
-    layout, local = x.cut, x.local
+def flip(call: Call, x: Sharded, dims: list[int]) -> OpPlan:
+    layout, source = x.layout, x.local
     if layout.dim in [dim % x.ndim for dim in dims]:
-        local = layout.fetch(
-            local, [(layout.period - stop, layout.period - start) for start, stop in layout.intervals]
-        )
-    return call.wrap(local.flip(dims), layout)
+        layout = layout.in_one_segment()
+        source = x.fetch([(layout.period - stop, layout.period - start) for start, stop in layout.intervals])
+    return OpPlan(methodcaller("flip", dims), [source], call.sharded(layout))
 
 
 @rule(aten.roll.default)
-def roll(call: Call, x: ShardedTensor, shifts: list[int], dims: Any = ()) -> Tensor | None:
-    if not dims:
-        return None
-    rolled: Tensor = x
+def roll(call: Call, x: Sharded, shifts: list[int], dims: Any = ()) -> OpPlan | None:
+    return call.as_given(_rolled) if dims else None
+
+
+def _rolled(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
     for shift, dim in zip(shifts, dims):
-        cut = -shift % x.size(dim)
-        rolled = torch.cat([aten.slice(rolled, dim, cut), aten.slice(rolled, dim, 0, cut)], dim)
-    return rolled
+        seam = -shift % x.size(dim)
+        x = torch.cat([aten.slice(x, dim, seam), aten.slice(x, dim, 0, seam)], dim)
+    return x
 
 
 @rule(aten.pixel_shuffle.default, aten.pixel_unshuffle.default)
-def pixel_shuffle(call: Call, x: ShardedTensor, factor: int) -> Tensor | None:
-    source, dim = x.cut, x.cut.dim
+def pixel_shuffle(call: Call, x: Sharded, factor: int) -> OpPlan | None:
+    source, dim = x.layout, x.layout.dim
     if dim == x.ndim - 3:
         return None
     up, down = (factor, 1) if call.func is aten.pixel_shuffle.default else (1, factor)
@@ -88,5 +111,5 @@ def pixel_shuffle(call: Call, x: ShardedTensor, factor: int) -> Tensor | None:
         return None
     if any(bound % down for bound in source.bounds):
         source = Layout.even(source.group, dim, source.period, unit=down, outer=source.outer)
-    local = on_piece(lambda local: call.func(local, factor), piece(x, source), dim, down)
-    return call.wrap(local, replace(source, bounds=tuple(bound * up // down for bound in source.bounds)))
+    layout = replace(source, bounds=tuple(bound * up // down for bound in source.bounds))
+    return OpPlan(unless_idle(call.bound(call.func), source, down), [x.shard(source)], call.sharded(layout))

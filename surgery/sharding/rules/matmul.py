@@ -1,5 +1,6 @@
 """Linear layers, embeddings and matrix products."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,104 +8,125 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery._torch import grouped_mm
+from surgery.local.idle import nonempty
 from surgery.sharding.layout import Layout
-from surgery.sharding.pieces import broadcast_piece, largest, nonempty, on_piece, shared_weights
-from surgery.sharding.table import Call, rule
-from surgery.sharding.tensor import ShardedTensor, piece, shared, summed, whole
+from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, rule
+from surgery.sharding.rules.common import broadcast_shard, largest, replicas, unless_idle
 
 aten = torch.ops.aten
 
 
 @rule(F.linear)
-def linear(call: Call, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor | None:
-    """The input's tokens stay cut, or else the weight's outputs or inputs do."""
+def linear(call: Call, input: Operand, weight: Operand, bias: Operand | None = None) -> OpPlan | None:
+    """The input's tokens stay sharded, or else the weight's outputs or inputs do."""
     leader = largest([input, weight])
     if leader is None or weight.ndim != 2 or (bias is not None and bias.ndim > 1):
         return None
-    level, last = leader.cut.group.level, input.ndim - 1
-    if isinstance(input, ShardedTensor) and input.cut.group.level == level and input.cut.dim != last:
-        layout = input.cut
-        weight, bias = shared_weights(layout, weight, bias)
-        local = piece(input, layout)
-        if isinstance(weight, ShardedTensor):
-            return call.wrap(on_piece(lambda x: F.linear(x, weight, bias), local, layout.dim), layout)
-        return call.wrap(F.linear(local, weight, bias), layout)
+    level, last = leader.group.level, input.ndim - 1
+    if isinstance(input, Sharded) and input.group.level == level and input.layout.dim != last:
+        layout = input.layout
+        kernel = unless_idle(F.linear, layout) if isinstance(weight, Sharded) else F.linear
+        return OpPlan(kernel, [input.local, *replicas(layout, weight, bias)], call.sharded(layout))
 
-    if not (isinstance(weight, ShardedTensor) and weight.cut.group.level == level):
-        layout = leader.cut.at(1)
-    elif (layout := weight.cut).dim == 0:
-        x, bias = (
-            shared(input, layout.group),
-            None if bias is None else nonempty(broadcast_piece(bias, layout, 1), 0),
-        )
-        local = F.linear(x, nonempty(piece(weight, layout), 0), bias)
-        return call.wrap(local if layout.lengths[layout.group.rank] else local[..., :0], layout.at(last))
-    out = summed(F.linear(piece(input, layout.at(last)), piece(weight, layout)), layout.group)
-    return out if bias is None else out + bias.to(out.dtype)
+    if not (isinstance(weight, Sharded) and weight.group.level == level):
+        layout = leader.layout.at(1)
+    elif (layout := weight.layout).dim == 0:
+        inputs = [input.replicate(layout.group), weight.local, bias and broadcast_shard(bias, layout, 1)]
+        return OpPlan(F.linear if layout.length else _no_columns, inputs, call.sharded(layout.at(last)))
+    inputs = [input.shard(layout.at(last)), weight.shard(layout), bias and bias.full()]
+    return OpPlan(partial(_row_term, layout.group.rank == 0), inputs, call.summed(layout.group))
+
+
+def _no_columns(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return F.linear(x, nonempty(weight, 0), None if bias is None else nonempty(bias, 0))[..., :0]
+
+
+def _row_term(is_first: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The first rank's term has the bias in it."""
+    if bias is not None and bias.requires_grad and torch.is_grad_enabled():
+        return F.linear(x, weight, _CountedOnce.apply(bias, is_first, False))
+    return F.linear(x, weight, bias if is_first else None)
+
+
+class _CountedOnce(torch.autograd.Function):
+    """Zeros on all ranks but the first. Each has the whole sum's gradient, which passes unchanged."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, is_first: bool, is_adjoint: bool) -> Tensor:
+        ctx.adjoint = is_first, not is_adjoint
+        return x.view_as(x) if is_first or is_adjoint else torch.zeros_like(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _CountedOnce.apply(grad, *ctx.adjoint), None, None
 
 
 @rule(F.embedding)
 def embedding(
     call: Call,
-    input: Tensor,
-    weight: Tensor,
+    input: Operand,
+    weight: Operand,
     padding_idx: int | None = None,
     max_norm: float | None = None,
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Tensor | None:
-    if not isinstance(input, ShardedTensor) or max_norm is not None or scale_grad_by_freq or sparse:
+) -> OpPlan | None:
+    if not isinstance(input, Sharded) or max_norm is not None or scale_grad_by_freq or sparse:
         return None
-    layout = input.cut
-    return call.wrap(F.embedding(piece(input, layout), shared(weight, layout.group), padding_idx), layout)
+    inputs = [input.local, weight.replicate(input.group)]
+    return OpPlan(partial(F.embedding, padding_idx=padding_idx), inputs, call.sharded(input.layout))
 
 
 @rule(grouped_mm)
 def grouped_product(
     call: Call,
-    input: Tensor,
-    mat2: Tensor,
-    offs: Tensor | None = None,
+    input: Operand,
+    mat2: Operand,
+    offs: Operand | None = None,
     bias: Any = None,
     out_dtype: Any = None,
-) -> Tensor | None:
+) -> OpPlan | None:
     """Consecutive groups of rows, which end at ``offs``, each meet a matrix of their own: an expert's."""
-    if not isinstance(input, ShardedTensor) or input.cut.group.level:
+    if not isinstance(input, Sharded) or input.group.level:
         return None
     if offs is None or bias is not None or (input.ndim, mat2.ndim) != (2, 3):
         return None
-    cut = input.cut
-    if (cut.dim, cut.outer) != (0, 1):
-        cut = Layout.even(cut.group, 0, input.size(0))
-    start, stop = cut.interval
-    weights, ends = shared(mat2, cut.group), whole(offs).clamp(start, stop) - start
-    local = on_piece(lambda rows: grouped_mm(rows, weights, ends, None, out_dtype), piece(input, cut), 0)
-    return call.wrap(local, cut)
+    layout = input.layout
+    if layout.dim != 0 or not layout.is_contiguous:
+        layout = Layout.even(layout.group, 0, input.size(0))
+    start, stop = layout.interval
+
+    def kernel(rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        return grouped_mm(rows, weights, ends.clamp(start, stop) - start, None, out_dtype)
+
+    inputs = [input.shard(layout), mat2.replicate(layout.group), offs.full()]
+    return OpPlan(unless_idle(kernel, layout), inputs, call.sharded(layout))
 
 
 @rule(aten.mm.default, aten.bmm.default)
-def product(call: Call, a: Tensor, b: Tensor) -> Tensor:
-    """A left factor that is cut by rows stays, as queries do in attention; else the larger one does."""
-    leader = largest([a, b])
+def product(call: Call, a: Operand, b: Operand) -> OpPlan:
+    """A left factor that is sharded by rows stays, as queries do in attention; else the larger one does."""
+    leader, rows, columns = largest([a, b]), a.ndim - 2, a.ndim - 1
     assert leader is not None
-    if isinstance(a, ShardedTensor) and (a.cut.dim, a.cut.group.level) == (
-        a.ndim - 2,
-        leader.cut.group.level,
-    ):
+    if isinstance(a, Sharded) and (a.layout.dim, a.group.level) == (rows, leader.group.level):
         leader = a
-    layout, rows, columns = leader.cut, a.ndim - 2, a.ndim - 1
+    layout, kernel = leader.layout, torch.mm if a.ndim == 2 else torch.bmm
     if layout.dim < rows:
-        return call.wrap(call.func(piece(a, layout), piece(b, layout)), layout)
+        return OpPlan(kernel, [a.shard(layout), b.shard(layout)], call.sharded(layout))
     if leader is a and layout.dim == rows:
-        return call.wrap(call.func(piece(a, layout), shared(b, layout.group)), layout)
+        return OpPlan(kernel, [a.shard(layout), b.replicate(layout.group)], call.sharded(layout))
     if leader is b and layout.dim == columns:
-        return call.wrap(call.func(shared(a, layout.group), piece(b, layout)), layout)
-    return summed(call.func(piece(a, layout.at(columns)), piece(b, layout.at(rows))), layout.group)
+        return OpPlan(kernel, [a.replicate(layout.group), b.shard(layout)], call.sharded(layout))
+    return OpPlan(kernel, [a.shard(layout.at(columns)), b.shard(layout.at(rows))], call.summed(layout.group))
 
 
 @rule(aten.addmm.default, aten.baddbmm.default)
-def add_product(call: Call, base: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
+def add_product(call: Call, *_: Any, **__: Any) -> OpPlan:
+    return call.as_given(_added_product)
+
+
+def _added_product(base: Tensor, a: Tensor, b: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
     result = torch.bmm(a, b) if a.ndim == 3 else torch.mm(a, b)
     if alpha != 1:
         result = result * alpha

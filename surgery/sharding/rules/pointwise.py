@@ -1,19 +1,18 @@
 """Operations that treat each element by itself."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surgery._meta import infer
-from surgery._torch import OpOverload, written_tensors
-from surgery._tree import map_operands, operands
-from surgery.comm.group import Group, Level
-from surgery.sharding.pieces import broadcast_piece, largest
-from surgery.sharding.table import Call, rule
-from surgery.sharding.tensor import DistributedTensor, ShardedTensor, defer, peeled, whole, wrap
+from surgery._torch import OpOverload, is_composite, written_tensors
+from surgery.comm.group import Role
+from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, rule
+from surgery.sharding.rules.common import as_parts, broadcast_shard, largest
 
 # Pointwise operators that torch, in some supported release, does not tag as such.
 _UNTAGGED = {
@@ -24,42 +23,21 @@ _UNTAGGED = {
     *("hardtanh", "hardsigmoid", "softplus", "mish", "threshold", "hardshrink", "softshrink"),
     *("_conj_physical", "conj_physical"),
 }
+_COMMON = (
+    *("add", "sub", "mul", "div", "pow", "neg", "square", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "abs"),
+    *("sigmoid", "tanh", "relu", "erf", "clamp", "maximum", "minimum", "addcmul", "lerp", "where"),
+)
 
-#: The commonest pointwise functions that always give a new tensor. ``elementwise`` is their short cut.
+#: The commonest pointwise torch functions that always give a new tensor. They are planned as a whole.
 ELEMENTWISE = frozenset(
-    {F.silu, F.gelu, F.relu, torch.rsqrt, torch.sigmoid, torch.tanh}
-    | {getattr(owner, name) for owner in (torch, Tensor) for name in ("add", "sub", "mul", "div", "pow")}
+    {F.silu, F.gelu, F.relu, F.mish, F.leaky_relu, Tensor.__rsub__, Tensor.__rdiv__, Tensor.__pow__}
+    | {getattr(owner, name) for owner in (torch, Tensor) for name in _COMMON}
 )
 
 
-def elementwise(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    """``pointwise`` straight from the torch function, with autograd off, if no operand has to move."""
-    x = args[0] if args else None
-    if type(x) is not ShardedTensor or "out" in kwargs or kwargs.get("inplace") or _has_tensor(kwargs):
-        return None
-    cut, from_end, pieces = x.cut, x.cut.dim - x.ndim, []
-    for value in args:
-        if type(value) is ShardedTensor and value.cut == cut and value.ndim == x.ndim:
-            pieces.append(value.local)
-        elif isinstance(value, DistributedTensor) or _reaches_cut(value, from_end):
-            return None
-        else:
-            pieces.append(value)
-    if (like := infer(func, args, kwargs)) is None or like.shape != x.shape:
-        return None
-    return wrap(func(*pieces, **kwargs), cut, like, x.context)
-
-
-def _has_tensor(kwargs: dict[str, Any]) -> bool:
-    return any(isinstance(value, Tensor) for value in kwargs.values())
-
-
-def _reaches_cut(value: Any, from_end: int) -> bool:
-    return isinstance(value, Tensor) and value.ndim >= -from_end and value.size(from_end) > 1
-
-
+@lru_cache(maxsize=4096)
 def is_pointwise(op: OpOverload) -> bool:
-    if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags:
+    if op.namespace != "aten" or torch.Tag.nondeterministic_seeded in op.tags or is_composite(op):
         return False
     name, overload = op.__name__.split(".")
     name = name.removesuffix("_")  # an in-place form is often untagged where the other one is
@@ -67,50 +45,77 @@ def is_pointwise(op: OpOverload) -> bool:
     return name in _UNTAGGED or torch.Tag.pointwise in (*op.tags, *functional.tags)
 
 
-def pointwise(call: Call, *args: Any, **kwargs: Any) -> Any:
-    outs = [call.out] if isinstance(call.out, Tensor) else call.out
-    shape = outs[0].shape
-    if written := written_tensors(call.func, args, kwargs):
-        leader = written[0]
-        if len(written) > 1 or not isinstance(leader, ShardedTensor) or leader.shape != shape:
-            return None
-    elif (spanning := largest(t for t in operands(args, kwargs) if _spans(t, shape))) is not None:
-        leader = spanning
-        if _modulates(leader, operands(args, kwargs)):
-            args, kwargs = map_operands(lambda t: _without(leader.cut.group, t), args, kwargs)
-            return call.func(*args, **kwargs)
-    else:  # each sharded operand is one position wide, and is repeated along that dim
-        args, kwargs = map_operands(whole, args, kwargs)
-        return call.func(*args, **kwargs)
-
-    layout = leader.cut.at(leader.cut.dim + len(shape) - leader.ndim)
-    args, kwargs = map_operands(lambda tensor: broadcast_piece(tensor, layout, len(shape)), args, kwargs)
-    local = call.func(*args, **kwargs)
+def pointwise(call: Call, *_: Any, **__: Any) -> OpPlan | None:
+    shape = (call.out if isinstance(call.out, Tensor) else call.out[0]).shape
+    written = written_tensors(call.func, call.args, call.kwargs) if isinstance(call.func, OpOverload) else []
     if written:
-        return leader
-    if isinstance(local, Tensor):
-        return call.wrap(local, layout)
-    return tuple(wrap(part, layout, like, call.context) for part, like in zip(local, outs))
+        leader = written[0]
+        if len(written) > 1 or not isinstance(leader, Sharded) or leader.shape != shape:
+            return None
+    elif (leader := largest(x for x in call.tensors if _spans(x, shape))) is None:
+        # Each sharded operand is one position wide, and is repeated along that dim.
+        return call.on(Operand.full)
+    elif _modulates(leader, call.tensors):
+        group = leader.group
+        return call.on(
+            lambda x: x.replicate(group) if isinstance(x, Sharded) and x.group == group else x.given
+        )
+
+    layout = leader.layout.at(leader.layout.dim + len(shape) - leader.ndim)
+    if written or isinstance(call.out, Tensor):
+        output: Any = leader if written else call.sharded(layout)
+    else:
+        output = tuple(call.sharded(layout, like) for like in call.out)
+    return call.on(lambda x: broadcast_shard(x, layout, len(shape)), output)
+
+
+@rule(torch.ops.aten.log_sigmoid_forward.default)
+def log_sigmoid(call: Call, x: Sharded) -> OpPlan:
+    """It also returns a buffer, which is empty on an accelerator."""
+    buffer = call.sharded(x.layout, call.out[1]) if x.device.type == "cpu" else None
+    return OpPlan(call.func, [x.local], (call.sharded(x.layout, call.out[0]), buffer))
+
+
+@rule(torch.ops.aten.log_sigmoid_backward.default)
+def log_sigmoid_backward(call: Call, grad: Operand, x: Operand, buffer: Operand) -> OpPlan | None:
+    if (plan := pointwise(call)) is None or buffer.numel():
+        return plan
+    return replace(plan, inputs=[*plan.inputs[:2], buffer.given])
+
+
+@rule(*(getattr(torch.ops.aten, name).default for name in ("tril", "triu", "tril_", "triu_")))
+def triangle(call: Call, x: Sharded, diagonal: int = 0) -> OpPlan:
+    layout, name = x.layout, call.func.__name__.split(".")[0]
+    fill, output = (
+        (Tensor.masked_fill_, x) if name.endswith("_") else (Tensor.masked_fill, call.sharded(layout))
+    )
+    if layout.dim < x.ndim - 2:
+        return call.on(lambda _: x.local, output)
+    take = layout.at(0).taker()
+
+    def kernel(local: Tensor) -> Tensor:
+        rows, columns = (torch.arange(size, device=x.device) for size in x.shape[-2:])
+        rows, columns = (take(rows), columns) if layout.dim == x.ndim - 2 else (rows, take(columns))
+        edge = rows[:, None] + diagonal
+        return fill(local, columns > edge if name.startswith("tril") else columns < edge, 0)
+
+    return OpPlan(kernel, [x.local], output)
 
 
 @rule(torch.ops.aten._to_copy.default)
-def convert(call: Call, x: ShardedTensor, **kwargs: Any) -> Any:
-    """A cast of a deferred piece stays deferred."""
-    if x.deferred and kwargs.get("device") in (None, x.device):
-        return defer(x.mosaic.to(call.out.dtype), x.cut, call.out, x)
-    return pointwise(call, x, **kwargs)
+def convert(call: Call, x: Sharded, **_: Any) -> OpPlan | None:
+    """A cast of a lazy shard stays lazy."""
+    if x.spec.lazy and call.device == x.device:
+        return OpPlan(as_parts(call.out.dtype), [x.parts], call.sharded(x.layout, lazy=x.view))
+    return pointwise(call)
 
 
-def _spans(tensor: Tensor, shape: torch.Size) -> bool:
-    return isinstance(tensor, ShardedTensor) and tensor.cut.size == shape[tensor.cut.dim - tensor.ndim]
+def _spans(x: Operand, shape: torch.Size) -> bool:
+    return isinstance(x, Sharded) and x.layout.size == shape[x.layout.dim - x.ndim]
 
 
-def _without(group: Group, tensor: Tensor) -> Tensor:
-    return peeled(tensor) if isinstance(tensor, ShardedTensor) and tensor.cut.group == group else tensor
-
-
-def _modulates(leader: ShardedTensor, tensors: Iterable[Tensor]) -> bool:
+def _modulates(leader: Sharded, operands: Iterable[Operand]) -> bool:
     """Whether split features scale or shift larger hidden states, which are better left whole."""
-    if leader.cut.group.level is not Level.FEATURES or leader.cut.dim != leader.ndim - 1:
+    if leader.group.role is not Role.FEATURES or leader.layout.dim != leader.ndim - 1:
         return False
-    return any(t.numel() > leader.numel() and t.shape[-1:] == leader.shape[-1:] for t in tensors)
+    return any(x.numel() > leader.numel() and x.shape[-1:] == leader.shape[-1:] for x in operands)

@@ -1,20 +1,21 @@
-"""Operations along named dims: local if the sharded dim is not among them, else merged from partials."""
+"""Operations along named dims. If the sharded dim is among them, the ranks' results are merged."""
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from surgery._meta import blank
-from surgery._tree import map_operands
-from surgery.comm.collectives import all_gather, widened
+from surgery._meta import blank, dense_meta
+from surgery.comm.collectives import widened
+from surgery.local.idle import nonempty
 from surgery.sharding.layout import Layout
-from surgery.sharding.pieces import largest, nonempty, on_piece
-from surgery.sharding.table import Call, rule
-from surgery.sharding.tensor import ShardedTensor, piece, summed, whole, wrap
+from surgery.sharding.plan import Call, Move, OpPlan, Sharded, rule
+from surgery.sharding.rules.common import largest, unless_idle
+from surgery.sharding.rules.moments import Moments
 
 aten = torch.ops.aten
 
@@ -32,20 +33,6 @@ _REPEATABLE = {
     aten.all.dims: aten.all.dims,
     aten.logsumexp.default: aten.logsumexp.default,
 }
-
-
-def moments(local: Tensor, dims: Sequence[int], layout: Layout) -> tuple[Tensor, Tensor]:
-    """The biased variance and the mean over ``dims``, which include the sharded one and are kept.
-
-    Each rank's own moments are merged, which does not lose precision as sums of squares would.
-    """
-    local = nonempty(widened(local), layout.dim)
-    mean = local.mean(list(dims), keepdim=True)
-    var = (local - mean).square_().mean(list(dims), keepdim=True)  # var_mean is five times slower on a CPU
-    variances, means = all_gather(whole(torch.stack([var, mean])), layout.group).unbind(1)
-    shares = means.new_tensor([length / layout.size for length in layout.lengths]).view(-1, *[1] * mean.ndim)
-    mean = (shares * means).sum(0)
-    return (shares * (variances + (means - mean).square())).sum(0), mean
 
 
 def _dims(call: Call, ndim: int) -> list[int]:
@@ -66,83 +53,107 @@ def _dims(call: Call, ndim: int) -> list[int]:
     aten.topk.default,
     aten.glu.default,
     aten.glu_backward.default,
-    aten._softmax.default,
-    aten._safe_softmax.default,
-    aten._softmax_backward_data.default,
-    aten._log_softmax.default,
-    aten._log_softmax_backward_data.default,
 )
-def along_other_dims(call: Call, *args: Any, **kwargs: Any) -> Any:
-    ndim = args[0].ndim
-    leader = largest(arg for arg in args if isinstance(arg, Tensor) and arg.ndim == ndim)
-    if leader is None or leader.cut.dim in (dims := _dims(call, ndim)):
-        return None
-    layout = leader.cut
+def along_other_dims(call: Call, *_: Any, **__: Any) -> OpPlan | None:
+    ndim = call.tensors[0].ndim
+    leader = largest(x for x in call.tensors if x.ndim == ndim)
+    return (
+        None if leader is None or leader.layout.dim in _dims(call, ndim) else on_shards(call, leader.layout)
+    )
 
-    def operand(tensor: Tensor) -> Tensor:
-        return nonempty(piece(tensor, layout), layout.dim) if tensor.ndim == ndim else whole(tensor)
 
-    def result(local: Tensor, like: Tensor) -> Tensor:
-        dim = layout.dim if like.ndim == ndim else layout.dim - sum(dim < layout.dim for dim in dims)
-        return wrap(
-            local.narrow(dim, 0, layout.lengths[layout.group.rank]), layout.at(dim), like, call.context
-        )
+def on_shards(call: Call, layout: Layout) -> OpPlan:
+    """For a call that works along other dims than that of ``layout``."""
+    ndim = call.tensors[0].ndim
+    likes = [call.out] if isinstance(call.out, Tensor) else call.out
+    reduced_before = sum(dim < layout.dim for dim in _dims(call, ndim))
+    dims = [layout.dim - reduced_before * (like.ndim < ndim) for like in likes]
+    specs = tuple(call.sharded(layout.at(dim), like) for dim, like in zip(dims, likes))
+    plan = call.on(
+        lambda x: x.shard(layout) if x.ndim == ndim else x.full(), specs if len(specs) > 1 else specs[0]
+    )
+    if not layout.length:
+        are_shards = [item is not None and item.move is Move.SHARD for item in plan.inputs]
+        plan.kernel = partial(_idle, plan.kernel, are_shards, layout.dim, dims)
+    return plan
 
-    args, kwargs = map_operands(operand, args, kwargs)
-    out = call.func(*args, **kwargs)
-    return result(out, call.out) if isinstance(out, Tensor) else tuple(map(result, out, call.out))
+
+def _idle(kernel: Any, are_shards: list[bool], dim: int, result_dims: list[int], *operands: Any) -> Any:
+    out = kernel(*(nonempty(x, dim) if is_shard else x for x, is_shard in zip(operands, are_shards)))
+    if isinstance(out, Tensor):
+        return out.narrow(result_dims[0], 0, 0)
+    return [x.narrow(dim, 0, 0) for x, dim in zip(out, result_dims)]
 
 
 @rule(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
-def total(call: Call, x: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
-    if x.cut.dim not in (dims := _dims(call, x.ndim)):
-        return along_other_dims(call, x, *args, **kwargs)
-    dtype = call.out.dtype
-    wide = torch.promote_types(dtype, torch.float32 if dtype.is_floating_point else torch.int32)
-    local = x.local if kwargs.get("dtype") is None else x.local.to(dtype)
-    result = summed(local.sum(dims, dtype=wide), x.cut.group)
-    if call.func.overloadpacket is aten.mean:
-        result /= math.prod(x.size(dim) for dim in dims)
-    return _finished(result, call.out)
+def total(call: Call, x: Sharded, *_: Any, **kwargs: Any) -> OpPlan | None:
+    if x.layout.dim not in (dims := _dims(call, x.ndim)):
+        return along_other_dims(call)
+    like, given = call.out, kwargs.get("dtype") or x.dtype
+    wide = torch.promote_types(like.dtype, torch.float32 if like.dtype.is_floating_point else torch.int32)
+    terms = OpPlan(
+        lambda local: local.to(given).sum(dims, dtype=wide).view(like.shape), [x.local], call.summed(x.group)
+    )
+    if call.func.overloadpacket is not aten.mean:
+        return OpPlan(partial(_finished, like), [terms.given])
+    count = math.prod(x.size(dim) for dim in dims)
+    return OpPlan(lambda total: _finished(like, total.div_(count)), [terms.given])
 
 
 @rule(*_REPEATABLE, aten.linalg_vector_norm.default)
-def repeatable(call: Call, x: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
-    layout, order = x.cut, call.arguments.get("ord")
-    if order == 0 or (call.func in (aten.any.dims, aten.all.dims) and call.arguments["dim"] == []):
+def repeatable(call: Call, x: Sharded, *_: Any, **kwargs: Any) -> OpPlan | None:
+    layout, order, func, like = x.layout, call.arguments.get("ord"), call.func, call.out
+    if order == 0 or (func in (aten.any.dims, aten.all.dims) and call.arguments["dim"] == []):
         return None
     if layout.dim not in (dims := _dims(call, x.ndim)):
-        return along_other_dims(call, x, *args, **kwargs)
+        return along_other_dims(call)
 
     def reduce(tensor: Tensor) -> Tensor:
         if order is None:
-            return _REPEATABLE[call.func](tensor, dims, True)
+            return _REPEATABLE[func](tensor, dims, True)
         return torch.linalg.vector_norm(tensor, order, dims, True)
 
-    local = x.local if kwargs.get("dtype") is None else x.local.to(kwargs["dtype"])
-    partials = Layout(layout.group, layout.dim, tuple(accumulate((n > 0 for n in layout.lengths), initial=0)))
-    partial = on_piece(reduce, widened(local), layout.dim)
-    return _finished(reduce(partials.gather(partial)), call.out)
+    bounds, given = (
+        tuple(accumulate((n > 0 for n in layout.lengths), initial=0)),
+        kwargs.get("dtype") or x.dtype,
+    )
+    shape = tuple(
+        bounds[-1] if dim == layout.dim else 1 if dim in dims else n for dim, n in enumerate(x.shape)
+    )
+    stacked = call.sharded(Layout(layout.group, layout.dim, bounds), dense_meta(shape, like.dtype))
+    partials = OpPlan(unless_idle(lambda local: reduce(widened(local.to(given))), layout), [x.local], stacked)
+    return OpPlan(lambda partials: _finished(like, reduce(partials)), [partials.replicate(layout.group)])
 
 
 @rule(aten.var.correction, aten.std.correction, aten.var_mean.correction, aten.std_mean.correction)
-def spread(call: Call, x: ShardedTensor, *args: Any, **kwargs: Any) -> Any:
-    if x.cut.dim not in (dims := _dims(call, x.ndim)):
-        return along_other_dims(call, x, *args, **kwargs)
-    if x.is_complex():
+def spread(call: Call, x: Sharded, *_: Any, **kwargs: Any) -> OpPlan | None:
+    if x.layout.dim not in (dims := _dims(call, x.ndim)):
+        return along_other_dims(call)
+    if x.dtype.is_complex:
         return None
-    count, correction = math.prod(x.size(dim) for dim in dims), kwargs.get("correction")
-    result, mean = moments(x.local, dims, x.cut)
-    result = result * count / max(count - (1 if correction is None else correction), 0)
-    if call.func.overloadpacket in (aten.std, aten.std_mean):
-        result = result.sqrt()
-    if isinstance(call.out, Tensor):
-        return _finished(result, call.out)
-    return tuple(map(_finished, (result, mean), call.out))
+    count, correction, out = math.prod(x.size(dim) for dim in dims), kwargs.get("correction"), call.out
+    freedom = max(count - (1 if correction is None else correction), 0)
+    is_deviation = call.func.overloadpacket in (aten.std, aten.std_mean)
+    shape = [n for dim, n in enumerate(x.shape) if dim not in dims]
+    moments = Moments.of(call, x, shape, partial(_var_mean, dims))
+
+    def kernel(gathered: Tensor) -> Any:
+        var, mean = moments.merged(gathered)
+        result = (var * count / freedom).sqrt() if is_deviation else var * count / freedom
+        return (
+            _finished(out, result) if isinstance(out, Tensor) else tuple(map(_finished, out, (result, mean)))
+        )
+
+    return OpPlan(kernel, [moments.gathered])
 
 
-def _finished(result: Tensor, like: Tensor) -> Tensor:
-    if isinstance(result, ShardedTensor) and like.is_contiguous():
+def _var_mean(dims: Sequence[int], local: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.var_mean(widened(local), list(dims), correction=0)
+
+
+def _finished(like: Tensor, result: Any) -> Tensor:
+    """``result``, which may be sharded at a lower level, with the geometry of ``like``."""
+    if like.is_contiguous():
         return result.reshape(like.shape).to(like.dtype, copy=True, memory_format=torch.contiguous_format)
-    result = whole(result)
-    return blank(like, result.device).copy_(result.reshape(like.shape))
+    full = result.full_tensor() if hasattr(result, "full_tensor") else result
+    return blank(like, result.device).copy_(full.reshape(like.shape))

@@ -6,20 +6,23 @@ treatment of the ends carry over. The other dims are resampled locally.
 """
 
 from dataclasses import dataclass, replace
-from functools import lru_cache, reduce
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from surgery._torch import without_dispatch_modes
-from surgery.comm.collectives import Interval, tracks_grad, widened
+from surgery._torch import with_torch_function, without_dispatch_modes
+from surgery.comm.collectives import widened
+from surgery.comm.intervals import Interval
 from surgery.local.blocks import by_channels, check_channels
+from surgery.local.constant import Constant
+from surgery.local.idle import on_shard
 from surgery.local.tuning import tuned
-from surgery.sharding.pieces import autocast_dtype, may_defer, on_piece, per_dim, windowed
-from surgery.sharding.table import Call, rule
-from surgery.sharding.tensor import ShardedTensor, defer, piece, summed
+from surgery.sharding.plan import Call, OpPlan, Sharded, rule
+from surgery.sharding.rules.common import Kernel, as_parts, autocast_dtype, may_be_lazy, per_dim, unless_idle
+from surgery.sharding.rules.windows import windowed
 
 _ADAPTIVE = {F.adaptive_avg_pool1d: 1, F.adaptive_avg_pool2d: 2, F.adaptive_avg_pool3d: 3}
 _PROBE_ELEMENTS = 1 << 22
@@ -55,94 +58,110 @@ class _Resize:
 @rule(F.interpolate)
 def interpolate(
     call: Call,
-    input: ShardedTensor,
+    input: Sharded,
     size: Any = None,
     scale_factor: Any = None,
     mode: str = "nearest",
     align_corners: bool | None = None,
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
-) -> Tensor | None:
+) -> OpPlan | None:
     by_scale = scale_factor is not None and not recompute_scale_factor and mode != "area"
     scales = tuple(map(float, per_dim(scale_factor, input.ndim - 2))) if by_scale else None
     sides = zip(scales or (), input.shape[2:], call.out.shape[2:])
-    if tracks_grad(input) and any(scale != 1 and old == new for scale, old, new in sides):
-        return None  # whether torch's backward then ignores the scale depends on the piece's size
+    if input.tracked and any(scale != 1 and old == new for scale, old, new in sides):
+        return None  # whether torch's backward then ignores the scale depends on the shard's size
     return _resample(call, input, _Resize(call.out.shape[2:], scales, mode, align_corners, antialias))
 
 
 @rule(*_ADAPTIVE)
-def adaptive_avg_pool(call: Call, input: ShardedTensor, output_size: Any) -> Tensor | None:
-    return (
-        _resample(call, input, _Resize(call.out.shape[2:]))
-        if input.ndim == _ADAPTIVE[call.func] + 2
-        else None
-    )
+def adaptive_avg_pool(call: Call, input: Sharded, output_size: Any) -> OpPlan | None:
+    if input.ndim == _ADAPTIVE[call.func] + 2:
+        return _resample(call, input, _Resize(call.out.shape[2:]))
+    return call.as_given(partial(_as_one_sample, call.func))
 
 
-def _resample(call: Call, x: ShardedTensor, resize: _Resize) -> Tensor | None:
-    layout, dim, axis = x.cut, x.cut.dim, x.cut.dim - 2
+def _as_one_sample(func: Any, input: Tensor, output_size: Any) -> Tensor:
+    with with_torch_function():
+        pooled: Tensor = func(input.unsqueeze(0), output_size).squeeze(0)
+    return pooled
+
+
+def _resample(call: Call, x: Sharded, resize: _Resize) -> OpPlan | None:
+    layout, dim, axis = x.layout, x.layout.dim, x.layout.dim - 2
     nearest = resize.mode.startswith("nearest")
-    if nearest and may_defer(x, call.out) and (repeated := _repeated(call, x, resize)) is not None:
+    if nearest and may_be_lazy(x, call.out) and (repeated := _repeated(call, x, resize)) is not None:
         return repeated
     check_channels(x.shape[2:], resize.sizes)
     if axis < 0:
-        return call.wrap(on_piece(resize, piece(x, layout), dim), layout)
-    # The CPU's antialiasing kernel is wrong on inputs one position wide, such as probes and thin pieces.
-    if layout.outer > 1 or resize.antialias or not (nearest or x.is_floating_point()):
+        return OpPlan(unless_idle(resize, layout), [x.local], call.sharded(layout))
+    # The CPU's antialiasing kernel is wrong on inputs one position wide, such as probes and thin shards.
+    if layout.outer > 1 or resize.antialias or not (nearest or x.dtype.is_floating_point):
         return None
     size = resize.sizes[axis]
 
-    def across(local: Tensor, factor: int = 1) -> Tensor:
-        return resize.along(axis, local.size(dim) * factor, factor)(local)
+    def across(length: int, factor: int = 1) -> _Resize:
+        return resize.along(axis, length * factor, factor)
 
     if resize.mode == "area" and size == 1:
-        rows = on_piece(across, widened(piece(x, layout)), dim)
-        return summed(rows.sum(dim, keepdim=True) / layout.size, layout.group).to(x.dtype)
+        rows = across(layout.length or 1)
 
-    probe_dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
-    taps = _measure_taps(resize, axis, layout.size, probe_dtype)
+        def term(local: Tensor) -> Tensor:
+            return on_shard(rows, widened(local), dim).sum(dim, keepdim=True) / layout.size
+
+        return OpPlan(lambda total: total.to(x.dtype), [OpPlan(term, [x.local], call.summed(x.group)).given])
+
+    taps = _measure_taps(
+        resize, axis, layout.size, torch.float64 if x.dtype == torch.float64 else torch.float32
+    )
 
     def needs(start: int, stop: int) -> Interval:
         return min(taps.first[start:stop]), max(taps.last[start:stop]) + 1
 
-    def compute(local: Tensor, start: int, stop: int) -> Tensor:
-        origin = needs(start, stop)[0]
+    def kernel_for(start: int, stop: int) -> Kernel:
+        origin, end = needs(start, stop)
+        others = across(stop - start if nearest and not taps.factor else end - origin, taps.factor or 1)
+        indices = Constant([[index - origin for index in row[start:stop]] for row in taps.indices])
         if taps.factor:
-            return across(local, taps.factor).narrow(dim, start - origin * taps.factor, stop - start)
-        indices = torch.tensor([row[start:stop] for row in taps.indices], device=local.device) - origin
+            return lambda local: others(local).narrow(dim, start - origin * taps.factor, stop - start)
         if nearest:
-            return across(local.index_select(dim, indices[0]))
-        dtype = autocast_dtype(lambda x: F.interpolate(x, 1, None, resize.mode, resize.align_corners), local)
-        rows = across(widened(local))
-        weights = torch.tensor(
-            [row[start:stop] for row in taps.weights], dtype=rows.dtype, device=rows.device
+            return lambda local: others(local.index_select(dim, indices.on(local.device, torch.int64)[0]))
+        dtype = autocast_dtype(lambda x: F.interpolate(x, 1, None, resize.mode, resize.align_corners), x)
+        return partial(
+            _blended, others, dim, indices, Constant([row[start:stop] for row in taps.weights]), dtype
         )
-        weights = weights.view(len(indices), -1, *[1] * (x.ndim - dim - 1))
-        terms = (rows.index_select(dim, index) * weight for index, weight in zip(indices, weights))
-        return reduce(torch.add, terms).to(dtype)
 
-    return call.wrap(*windowed(x, size, needs, compute))
+    kernel, source, result = windowed(x, size, needs, kernel_for)
+    return OpPlan(kernel, [source], call.sharded(result))
 
 
-def _repeated(call: Call, x: ShardedTensor, resize: _Resize) -> Tensor | None:
-    """A nearest upsample by whole factors, deferred."""
+def _blended(
+    others: _Resize, dim: int, indices: Constant, weights: Constant, dtype: torch.dtype, x: Tensor
+) -> Tensor:
+    rows = others(widened(x))
+    by_tap = weights.on(x.device, rows.dtype).view(len(weights.values), -1, *[1] * (x.ndim - dim - 1))
+    terms = (
+        rows.index_select(dim, index) * weight
+        for index, weight in zip(indices.on(x.device, torch.int64), by_tap)
+    )
+    return reduce(torch.add, terms).to(dtype)
+
+
+def _repeated(call: Call, x: Sharded, resize: _Resize) -> OpPlan | None:
+    """A nearest upsample by whole factors, as a lazy view."""
     factors = [1, 1, *(_measure_taps(resize, *axis, torch.float32).factor for axis in enumerate(x.shape[2:]))]
     if not all(factors):
         return None
-    mosaic = x.mosaic.to(autocast_dtype(lambda x: F.interpolate(x, 1, mode=resize.mode), x))
+    view, dtype = x.view, autocast_dtype(lambda x: F.interpolate(x, 1, mode=resize.mode), x)
     for dim, factor in enumerate(factors):
-        mosaic = mosaic.repeat_interleave(dim, factor) if factor > 1 else mosaic
-    layout = replace(x.cut, bounds=tuple(bound * factors[x.cut.dim] for bound in x.cut.bounds))
-    return defer(mosaic, layout, call.out, x)
+        view = view.repeat_interleave(dim, factor) if factor > 1 else view
+    layout = replace(x.layout, bounds=tuple(bound * factors[x.layout.dim] for bound in x.layout.bounds))
+    return OpPlan(as_parts(dtype), [x.parts], call.sharded(layout, lazy=view))
 
 
 @dataclass(frozen=True)
 class _Taps:
-    """Output ``o`` is the sum over ``t`` of ``weights[t][o]`` times input ``indices[t][o]``.
-
-    They are lists, since the compiler could not use tensors that were made outside its trace.
-    """
+    """Output ``o`` is the sum over ``t`` of ``weights[t][o]`` times input ``indices[t][o]``."""
 
     indices: list[list[int]]
     weights: list[list[float]]

@@ -1,97 +1,114 @@
-"""Views. Each is a true view of the piece, or else of a replica that keeps it aliased."""
+"""Views. Each is a true view of the local shard, or else of a replica that keeps it aliased."""
 
 import math
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate, pairwise
-from typing import Any
+from operator import itemgetter, methodcaller
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from surgery._meta import blank, dense_like, infer
-from surgery.sharding.deferral import Deferred
+from surgery._meta import Geometry, blank, dense_like, dense_meta, infer
 from surgery.sharding.layout import Layout
-from surgery.sharding.replica import Replica
-from surgery.sharding.table import Call, rule
-from surgery.sharding.tensor import ShardedTensor, piece, whole, wrap
+from surgery.sharding.plan import AnyPlan, Call, LazyViewPlan, OpPlan, ReplicaPlan, Sharded, rule
+from surgery.sharding.spec import Spec
 
 aten = torch.ops.aten
 
 
-def _view_of(x: ShardedTensor, local: Tensor | Deferred, layout: Layout, like: Tensor) -> ShardedTensor:
-    return ShardedTensor(local, layout, like, x.context, x.memory)
+class _View(NamedTuple):
+    """What takes a view from the local shard, and the spec of the result. An empty one is plain."""
+
+    take: Callable[[Tensor], Tensor]
+    spec: Spec | None
 
 
-def _held_by(holder: int, x: ShardedTensor, local: Tensor | None, like: Tensor) -> ShardedTensor:
-    """A view that lies on one rank, which gives it as ``local``."""
-    layout = Layout.on_one_rank(x.cut.group, holder, 0, like.size(0))
-    return _view_of(
-        x, x.local.new_empty(layout.local_shape(like.shape)) if local is None else local, layout, like
-    )
+def _spec(x: Sharded, layout: Layout, like: Tensor, **changes: Any) -> Spec:
+    return x.spec.replace(**{"geometry": Geometry.of(like), "placement": layout, "lazy": None} | changes)
+
+
+def _view(x: Sharded, take: Callable[[Tensor], Tensor], layout: Layout, like: Tensor) -> OpPlan:
+    return OpPlan(take, [x.local], _spec(x, layout, like), base=x)
+
+
+def _one(x: Sharded, view: _View | None) -> OpPlan | None:
+    return view and OpPlan(view.take, [x.local], view.spec, base=x)
+
+
+def _several(x: Sharded, views: list[Any], take_all: Callable[[Tensor], Any] | None) -> OpPlan | None:
+    if None in views:
+        return None
+    takes, specs = zip(*views)
+    if take_all is None or None in specs:
+        take_all = lambda local: [take(local) for take in takes]  # noqa: E731
+    return OpPlan(take_all, [x.local], list(specs), base=x)
+
+
+def _held_by(holder: int, x: Sharded, take: Callable[[Tensor], Tensor], like: Tensor) -> _View:
+    """A view that lies on one rank."""
+    layout = Layout.on_one_rank(x.group, holder, 0, like.size(0))
+    nothing = methodcaller("new_empty", layout.local_shape(like.shape))
+    return _View(take if holder == x.group.rank else nothing, _spec(x, layout, like))
 
 
 @rule(aten.alias.default, aten.detach.default)
-def alias(call: Call, x: ShardedTensor) -> Tensor:
-    return _view_of(x, x.local, x.cut, call.out)
+def alias(call: Call, x: Sharded) -> OpPlan:
+    return _view(x, lambda local: local, x.layout, call.out)
 
 
 @rule(aten.view.dtype, aten.view_as_real.default, aten.view_as_complex.default)
-def reinterpret(call: Call, x: ShardedTensor, *args: Any) -> Tensor | None:
-    dim = x.cut.dim
-    if call.out.shape[: dim + 1] != x.shape[: dim + 1]:
+def reinterpret(call: Call, x: Sharded, *_: Any) -> OpPlan | None:
+    layout, like = x.layout, call.out
+    if like.shape[: layout.dim + 1] != x.shape[: layout.dim + 1]:
         return None
-    if x.local.numel():
-        return _view_of(x, call.func(x.local, *args), x.cut, call.out)
-    empty = x.local.new_empty(x.cut.local_shape(call.out.shape), dtype=call.out.dtype)
-    return _view_of(x, empty, x.cut, call.out)
+    nothing = methodcaller("new_empty", layout.local_shape(like.shape), dtype=like.dtype)
+    return _view(x, call.bound(call.func) if layout.length else nothing, layout, like)
 
 
 @rule(aten._conj.default, aten._neg_view.default)
-def lazy_sign(call: Call, x: ShardedTensor) -> Tensor:
+def lazy_sign(call: Call, x: Sharded) -> ReplicaPlan:
     """The flag that these views set is not honoured below dispatch, so they are carried out."""
-    values = torch.conj_physical(x) if call.func is aten._conj.default else -x
-    return Replica(x, values, derived=True).view(values)
+    values = OpPlan(torch.conj_physical if call.func is aten._conj.default else torch.neg, [x.given])
+    return ReplicaPlan(x, values.given, lambda values: values, None, derived=True)
 
 
 @rule(aten.permute.default, aten.transpose.int, aten.t.default)
-def permute(call: Call, x: ShardedTensor, *args: Any) -> Tensor:
+def permute(call: Call, x: Sharded, *args: Any) -> OpPlan:
     order = list(range(x.ndim))
     if call.func is aten.permute.default:
         order = [order[dim] for dim in args[0]]
     else:
         a, b = args or (0, -1)
         order[a], order[b] = order[b], order[a]
-    return _view_of(x, x.local.permute(order), x.cut.at(order.index(x.cut.dim)), call.out)
+    return _view(x, methodcaller("permute", order), x.layout.at(order.index(x.layout.dim)), call.out)
 
 
 @rule(aten.expand.default)
-def expand(call: Call, x: ShardedTensor, size: list[int], *, implicit: bool = False) -> Tensor:
-    layout = x.cut.at(x.cut.dim + call.out.ndim - x.ndim)
+def expand(call: Call, x: Sharded, size: list[int], *, implicit: bool = False) -> AnyPlan:
+    layout = x.layout.at(x.layout.dim + call.out.ndim - x.ndim)
     if call.out.size(layout.dim) == layout.size:
-        return _view_of(x, x.local.expand(layout.local_shape(call.out.shape)), layout, call.out)
-    replica = Replica(x, whole(x))  # one position wide, so small
-    return replica.view(replica.copy.expand(size), call.out)
+        return _view(x, methodcaller("expand", layout.local_shape(call.out.shape)), layout, call.out)
+    return ReplicaPlan(x, x.full(), methodcaller("expand", size), call.out)  # one position wide, so small
 
 
 @rule(aten.unfold.default)
-def unfold(call: Call, x: ShardedTensor, dim: int, size: int, step: int) -> Tensor | None:
-    if dim % x.ndim == x.cut.dim:
+def unfold(call: Call, x: Sharded, dim: int, size: int, step: int) -> OpPlan | None:
+    if dim % x.ndim == x.layout.dim:
         return None
-    return _view_of(x, x.local.unfold(dim, size, step), x.cut, call.out)
+    return _view(x, methodcaller("unfold", dim, size, step), x.layout, call.out)
 
 
 @rule(aten.unsqueeze.default)
-def unsqueeze(call: Call, x: ShardedTensor, dim: int) -> Tensor:
+def unsqueeze(call: Call, x: Sharded, dim: int) -> AnyPlan:
     dim %= call.out.ndim
-    layout = x.cut.at(x.cut.dim + (dim <= x.cut.dim))
-    if x.deferred is None:
-        return _view_of(x, x.local.unsqueeze(dim), layout, call.out)
-    sources = (x.memory, *x.deferred.sources)
-    return _view_of(
-        x, Deferred(x.mosaic.unsqueeze(dim), sources, lambda: x.local.unsqueeze(dim)), layout, call.out
-    )
+    layout, take = x.layout.at(x.layout.dim + (dim <= x.layout.dim)), methodcaller("unsqueeze", dim)
+    if x.spec.lazy is None:
+        return _view(x, take, layout, call.out)
+    return LazyViewPlan(x, take, _spec(x, layout, call.out, lazy=x.view.unsqueeze(dim)))
 
 
 @rule(
@@ -101,38 +118,36 @@ def unsqueeze(call: Call, x: ShardedTensor, dim: int) -> Tensor:
     aten.squeeze.dim,
     aten.squeeze.dims,
 )
-def view(call: Call, x: ShardedTensor, *_: Any) -> Tensor | None:
-    like = call.out
-    if len(holders := x.cut.holders) == 1 and like.ndim and _viewable(x, like):
-        local = x.local.view(like.shape) if holders == [x.cut.group.rank] else None
-        return _held_by(holders[0], x, local, like)
-    if (cuts := _cuts_for_view(x.cut, x.shape, like.shape)) is None:
+def view(call: Call, x: Sharded, *_: Any) -> AnyPlan | None:
+    like, is_viewable = call.out, _is_viewable(x, call.out)
+    if len(holders := x.layout.holders) == 1 and like.ndim and is_viewable:
+        return _one(x, _held_by(holders[0], x, methodcaller("view", like.shape), like))
+    if (layouts := _layouts_for_view(x.layout, x.shape, like.shape)) is None:
         return None
 
-    source, target = cuts
-    if (advice := x.cut.advice) is not None:
-        advice.viewed(target := replace(target, advice=advice))
-    local_shape = target.local_shape(like.shape)
-    if source == x.cut and _viewable(x, like):
-        return _view_of(x, x.local.view(local_shape), target, like)
-    contiguous = infer(torch.empty_like, (x,), {"memory_format": torch.contiguous_format})
-    copy = wrap(piece(x, source).clone(memory_format=torch.contiguous_format), source, contiguous, x.context)
-    viewed = _view_of(copy, copy.local.view(local_shape), target, infer(Tensor.view, (copy, like.shape), {}))
-    return Replica(x, copy).view(viewed, like) if call.func.is_view else viewed
+    source, target = layouts
+    if (advice := x.layout.advice) is not None:
+        advice.viewed((target := replace(target, advice=advice)).period)
+    if source == x.layout and is_viewable:
+        return _view(x, methodcaller("view", target.local_shape(like.shape)), target, like)
+    contiguous = call.sharded(replace(source, advice=advice), dense_meta(x.shape, x.dtype))
+    copy = OpPlan(methodcaller("clone", memory_format=torch.contiguous_format), [x.shard(source)], contiguous)
+    take = methodcaller("view", like.shape)
+    return ReplicaPlan(x, copy.given, take, like) if call.func.is_view else OpPlan(take, [copy.given])
 
 
-def _viewable(x: ShardedTensor, like: Tensor) -> bool:
-    """Whether every rank's piece can be viewed as its part of ``like``."""
-    if infer(Tensor.view, (x, like.shape), {}) is None:
+def _is_viewable(x: Sharded, like: Tensor) -> bool:
+    """Whether every rank's shard can be viewed as its part of ``like``."""
+    if infer(Tensor.view, (x.geometry, like.shape), {}) is None:
         return False
     regroups = [n for n in x.shape if n != 1] != [n for n in like.shape if n != 1]
-    return not (regroups and x.memory.stepped and x.stride() != dense_like(x).stride())
+    return not (regroups and x.spec.stepped and x.geometry.stride != dense_like(x.geometry).stride())
 
 
-def _cuts_for_view(layout: Layout, old: Sequence[int], new: Sequence[int]) -> tuple[Layout, Layout] | None:
-    """Layouts before and after a reshape that describe the same pieces, rebalancing only if needed.
+def _layouts_for_view(layout: Layout, old: Sequence[int], new: Sequence[int]) -> tuple[Layout, Layout] | None:
+    """Layouts before and after a reshape that describe the same shards, rebalancing only if needed.
 
-    In flat order the tensor is ``rows`` rows of ``row`` elements, all cut alike. The new sharded dim
+    In flat order the tensor is ``rows`` rows of ``row`` elements, all sharded alike. The new sharded dim
     is the one in which a row ends. None if there is no such dim.
     """
     inner = math.prod(old[layout.dim + 1 :])
@@ -151,98 +166,89 @@ def _cuts_for_view(layout: Layout, old: Sequence[int], new: Sequence[int]) -> tu
 
 @rule(aten.slice.Tensor)
 def slice_(
-    call: Call,
-    x: ShardedTensor,
-    dim: int = 0,
-    start: int | None = None,
-    end: int | None = None,
-    step: int = 1,
-) -> Tensor | None:
+    call: Call, x: Sharded, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
+) -> OpPlan | None:
     dim %= x.ndim
-    return _slice(x, dim, range(x.size(dim))[start:end:step], call.out)
+    return _one(x, _slice(x, dim, range(x.size(dim))[start:end:step], call.out))
 
 
-def _slice(x: ShardedTensor, dim: int, indices: range, like: Tensor) -> Tensor | None:
-    layout = x.cut
+def _slice(x: Sharded, dim: int, indices: range, like: Tensor) -> _View | None:
+    layout, first, step = x.layout, indices.start, indices.step
     if not like.numel():
-        return blank(like, x.device)
+        return _View(lambda _: blank(like, x.device), None)
     if dim != layout.dim:
-        return _view_of(x, aten.slice(x.local, dim, indices.start, indices.stop, indices.step), layout, like)
+        return _View(_slicer(dim, first, len(indices), step), _spec(x, layout, like))
 
     if layout.advice is not None:
-        layout.advice.sliced(layout, indices.start, indices.stop)
-
-    def held_below(index: int) -> int:
-        """How many of this rank's positions come before ``index``."""
-        (periods, rest), (start, stop) = divmod(index, layout.period), layout.interval
-        return periods * (stop - start) + min(max(rest - start, 0), stop - start)
-
-    first, last = indices[0], indices[-1]
-    if indices.step == 1 and first % layout.period == 0 and len(indices) % layout.period == 0:
+        layout.advice.sliced(layout.period, first, indices.stop)
+    if step == 1 and first % layout.period == 0 and len(indices) % layout.period == 0:
         sliced = replace(layout, outer=len(indices) // layout.period)
-    elif first // layout.period == last // layout.period:
+    elif first // layout.period == (last := indices[-1]) // layout.period and 1 in (step, layout.segments):
         origin = first - first % layout.period
-        counts = [len(range(first, min(origin + bound, last + 1), indices.step)) for bound in layout.bounds]
+        counts = [len(range(first, min(origin + bound, last + 1), step)) for bound in layout.bounds]
         sliced = Layout(layout.group, dim, tuple(counts))
-        first += sliced.interval[0] * indices.step
-        x.memory.stepped |= indices.step > 1
+        first += sliced.interval[0] * step if step > 1 else 0
     else:
         return None
-    start, length = held_below(first), sliced.lengths[layout.group.rank]
-    return _view_of(
-        x, aten.slice(x.local, dim, start, start + length * indices.step, indices.step), sliced, like
-    )
+    take = _slicer(dim, layout.held_below(first) if sliced.length else 0, sliced.length, step)
+    return _View(take, _spec(x, sliced, like, stepped=x.spec.stepped or step > 1))
+
+
+def _slicer(dim: int, start: int, length: int, step: int) -> Callable[[Tensor], Tensor]:
+    if step == 1:
+        return methodcaller("narrow", dim, start, length)
+    return itemgetter((*[slice(None)] * dim, slice(start, start + length * step, step)))
 
 
 @rule(aten.split.Tensor, aten.split_with_sizes.default)
-def split(call: Call, x: ShardedTensor, sizes: Any, dim: int = 0) -> list[Tensor] | None:
+def split(call: Call, x: Sharded, sizes: Any, dim: int = 0) -> OpPlan | None:
     dim %= x.ndim
-    bounds = [0, *accumulate(like.size(dim) for like in call.out)]
-    return _all_or_none(
-        [_slice(x, dim, range(*ends), like) for ends, like in zip(pairwise(bounds), call.out)]
-    )
+    lengths = [like.size(dim) for like in call.out]
+    ranges = (range(*ends) for ends in pairwise(accumulate(lengths, initial=0)))
+    views = [_slice(x, dim, indices, like) for indices, like in zip(ranges, call.out)]
+    return _several(x, views, None if dim == x.layout.dim else methodcaller("split_with_sizes", lengths, dim))
 
 
 @rule(aten.select.int)
-def select(call: Call, x: ShardedTensor, dim: int, index: int) -> Tensor | None:
-    return _select(x, dim % x.ndim, index % x.size(dim), call.out)
+def select(call: Call, x: Sharded, dim: int, index: int) -> OpPlan | None:
+    return _one(x, _select(x, dim % x.ndim, index % x.size(dim), call.out))
 
 
-def _select(x: ShardedTensor, dim: int, index: int, like: Tensor) -> Tensor | None:
-    layout = x.cut
+def _select(x: Sharded, dim: int, index: int, like: Tensor) -> _View | None:
+    layout = x.layout
     if dim != layout.dim:
-        return _view_of(x, x.local.select(dim, index), layout.at(layout.dim - (dim < layout.dim)), like)
+        return _View(
+            methodcaller("select", dim, index), _spec(x, layout.at(layout.dim - (dim < layout.dim)), like)
+        )
     if not like.ndim:
         return None
     if layout.advice is not None:
-        layout.advice.sliced(layout, index, index + 1)
-    period, position = divmod(index, layout.period)
-    holder = bisect_right(layout.bounds, position) - 1
-    start, stop = layout.interval
-    mine = holder == layout.group.rank
-    return _held_by(
-        holder, x, x.local.select(dim, period * (stop - start) + position - start) if mine else None, like
-    )
+        layout.advice.sliced(layout.period, index, index + 1)
+    holder = (bisect_right(layout.bounds, index % layout.period) - 1) % layout.group.size
+    return _held_by(holder, x, methodcaller("select", dim, layout.held_below(index)), like)
 
 
 @rule(aten.unbind.int)
-def unbind(call: Call, x: ShardedTensor, dim: int = 0) -> list[Tensor] | None:
-    return _all_or_none([_select(x, dim % x.ndim, index, like) for index, like in enumerate(call.out)])
-
-
-def _all_or_none(parts: list[Any]) -> list[Tensor] | None:
-    return None if any(part is None for part in parts) else parts
+def unbind(call: Call, x: Sharded, dim: int = 0) -> OpPlan | None:
+    dim %= x.ndim
+    views = [_select(x, dim, index, like) for index, like in enumerate(call.out)]
+    return _several(x, views, None if dim == x.layout.dim else methodcaller("unbind", dim))
 
 
 @rule(aten.slice_backward.default, aten.select_backward.default)
-def view_backward(call: Call, grad: ShardedTensor, sizes: list[int], dim: int, *where: int) -> Tensor:
+def view_backward(call: Call, grad: Sharded, sizes: list[int], dim: int, *where: int) -> OpPlan:
     """Zeros, with the gradient written through the view."""
-    selected = call.func is aten.select_backward.default
+    func, selected = call.func, call.func is aten.select_backward.default
     dim %= len(sizes)
-    layout = grad.cut.at(grad.cut.dim + (selected and dim <= grad.cut.dim))
+    layout = grad.layout.at(grad.layout.dim + (selected and dim <= grad.layout.dim))
     if layout.dim != dim:
-        return call.wrap(call.func(grad.local, layout.local_shape(sizes), dim, *where), layout)
+        shape = layout.local_shape(sizes)
+        return OpPlan(lambda local: func(local, shape, dim, *where), [grad.local], call.sharded(layout))
     layout = Layout.even(layout.group, dim, sizes[dim])
-    zeros = call.wrap(grad.local.new_zeros(layout.local_shape(sizes)), layout)
-    (aten.select if selected else aten.slice)(zeros, dim, *where).copy_(grad)
+    zeros = OpPlan(methodcaller("new_zeros", layout.local_shape(sizes)), [grad.local], call.sharded(layout))
+    return OpPlan(partial(_written_through, dim, where), [zeros.given, grad.given])
+
+
+def _written_through(dim: int, where: Sequence[int], zeros: Tensor, grad: Tensor) -> Tensor:
+    aten.slice(zeros, dim, *where).copy_(grad)
     return zeros

@@ -1,0 +1,179 @@
+"""Running a schedule. Halos, rebalancing, gathers, reduce-scatters and all-to-alls are all this one call.
+
+Its backward is the exact adjoint, as if the ranks' losses were summed.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from surgery._torch import backward_id
+from surgery._torch.compiler import collective_operator, is_tracing, process_group_named
+from surgery.comm import wire
+from surgery.comm.group import Group
+from surgery.comm.route import Method, Route
+from surgery.comm.schedule import Buffer, Schedule, Transfer
+
+# A compiled graph can hold a number, but no object.
+_compiled: dict[int, Schedule] = {}
+
+
+@lru_cache(maxsize=4096)
+def schedule_for(transfers: tuple[Transfer, ...], rank: int) -> Schedule:
+    return Schedule(transfers, rank, transfers[0].route.method)
+
+
+def move(local: Tensor, route: Route, group: Group, order: Sequence[int] | None = None) -> Tensor:
+    """``redistribute`` for one tensor. The result may be ``local``, or a view of it."""
+    if route.is_identity:
+        return local
+    transfer = Transfer(route, tuple(local.shape), tuple(order or range(local.ndim)))
+    return redistribute([local], schedule_for((transfer,), group.rank), group)[0]
+
+
+def redistribute(tensors: Sequence[Tensor], schedule: Schedule, group: Group) -> Sequence[Tensor]:
+    if schedule.is_identity:
+        return tensors
+    if tracks_grad(*tensors):
+        results: Sequence[Tensor] = _Redistribute.apply(schedule, group, *tensors)
+        return results
+    return start(tensors, schedule, group)()
+
+
+def start(tensors: Sequence[Tensor], schedule: Schedule, group: Group) -> Callable[[], Sequence[Tensor]]:
+    """A function that gives the results. Sends and receives travel until it is called. No gradient."""
+    if group.takes_turns:
+        if any(transfer.route.has_traffic for transfer in schedule.transfers):
+            check_partial(group)
+        schedule = schedule.without_peers
+    elif group.size > 1 and is_tracing():
+        _compiled[id(schedule)] = schedule
+        results = _operator()(tensors, id(schedule), group.handle.group_name)
+        return lambda: results
+    return _start(tensors, schedule, group)
+
+
+def tracks_grad(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def check_partial(group: Group) -> None:
+    """A micro-batch may leave out the others' parts of a gradient, since gradients add up in the end."""
+    if backward_id() == -1:
+        raise group.handle(
+            "an operation needs the whole batch, as batch statistics or a loss do, but micro-batches run "
+            "one by one. Use microbatches=1, or leave it out of the model."
+        )
+
+
+def _start(tensors: Sequence[Tensor], schedule: Schedule, group: Group) -> Callable[[], Sequence[Tensor]]:
+    like = tensors[0]
+    if schedule.method is Method.REDUCE_SCATTER and not group.can_sum(like):
+        schedule = schedule.as_all_to_all
+    packing = schedule.packing(tuple([tensor.stride() for tensor in tensors]))
+    sends = [(buffer.peer, _packed(buffer, tensors)) for buffer in packing.buffers]
+    results = _results(schedule, like) if schedule.receives_in_place else []
+    receives = [
+        (buffer.peer, _flat(buffer, results) if buffer.in_place else like.new_empty(buffer.size))
+        for buffer in schedule.unpacking
+    ]
+    wait = _communicate(sends, receives, schedule, like.device, group)
+    del sends  # the results take the outbox's room
+    results = results or _results(schedule, like)
+
+    def finish() -> Sequence[Tensor]:
+        for index, size, stride, offset, _, _ in schedule.zeros:
+            results[index].as_strided(size, stride, offset).zero_()
+        for index, size, stride, offset, to_stride, to_offset in () if schedule.window else packing.kept:
+            source = tensors[index].as_strided(size, stride, tensors[index].storage_offset() + offset)
+            results[index].as_strided(size, to_stride, to_offset).copy_(source)
+        if wait:
+            wait()
+        for buffer, (_, inbox) in zip(schedule.unpacking, receives):
+            if not buffer.in_place:
+                _unpack(buffer, inbox, results, schedule.adds)
+        return results
+
+    return finish
+
+
+def _communicate(
+    sends: list[wire.Message],
+    receives: list[wire.Message],
+    schedule: Schedule,
+    device: torch.device,
+    group: Group,
+) -> Callable[[], None] | None:
+    if schedule.method is Method.SEND_RECV:
+        is_alone = group.size == 1 or group.takes_turns
+        return None if is_alone else wire.start_send_recv(sends, receives, device, group)
+    inbox, outbox = receives[0][1], sends[0][1]
+    if schedule.method is Method.ALL_TO_ALL:
+        wire.all_to_all(inbox, outbox, *schedule.counts, group)
+    elif inbox.numel():
+        (wire.all_gather if schedule.method is Method.ALL_GATHER else wire.reduce_scatter)(
+            inbox, outbox, group
+        )
+    return None
+
+
+def _packed(buffer: Buffer, tensors: Sequence[Tensor]) -> Tensor:
+    if buffer.in_place:
+        return _flat(buffer, tensors)
+    outbox = tensors[0].new_empty(buffer.size)
+    for index, size, stride, offset, packed, at in buffer.copies:
+        tensor = tensors[index]
+        outbox.as_strided(size, packed, at).copy_(
+            tensor.as_strided(size, stride, tensor.storage_offset() + offset)
+        )
+    return outbox
+
+
+def _results(schedule: Schedule, like: Tensor) -> list[Tensor]:
+    if schedule.window:
+        return [like.narrow(*schedule.window)]
+    return [like.new_empty_strided(*geometry) for geometry in schedule.results]
+
+
+def _flat(buffer: Buffer, tensors: Sequence[Tensor]) -> Tensor:
+    (copy,) = buffer.copies
+    tensor = tensors[copy.tensor]
+    return tensor.as_strided((buffer.size,), (1,), tensor.storage_offset() + copy.offset)
+
+
+def _unpack(buffer: Buffer, inbox: Tensor, results: Sequence[Tensor], adds: bool) -> None:
+    for index, size, stride, offset, packed, at in buffer.copies:
+        target, source = results[index].as_strided(size, stride, offset), inbox.as_strided(size, packed, at)
+        if not adds:
+            target.copy_(source)
+        elif size[0] > 1 and not stride[0]:  # several ranks' terms for the same positions
+            target[0].add_(source.sum(0, dtype=source.dtype))
+        else:
+            target.add_(source)
+
+
+class _Redistribute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, schedule: Schedule, group: Group, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.schedule, ctx.group = schedule, group
+        return tuple(start(tensors, schedule, group)())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *redistribute(grads, ctx.schedule.adjoint, ctx.group)
+
+
+@cache
+def _operator() -> Any:
+    def run(tensors: list[Tensor], schedule: int, group: str) -> list[Tensor]:
+        planned = _compiled[schedule]
+        results = _start(tensors, planned, Group.of(process_group_named(group)))()
+        return [fake(tensors, schedule, group)[0].copy_(results[0])] if planned.window else list(results)
+
+    def fake(tensors: list[Tensor], schedule: int, group: str) -> list[Tensor]:
+        return [tensors[0].new_empty_strided(*geometry) for geometry in _compiled[schedule].results]
+
+    return collective_operator("surgery::redistribute", run, fake)

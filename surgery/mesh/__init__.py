@@ -1,0 +1,1 @@
+"""How the ranks of a job are laid out along named axes."""

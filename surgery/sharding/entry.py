@@ -1,0 +1,65 @@
+"""Sharding a tensor as it enters a layer, beneath the levels at which it is sharded already."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from surgery.comm.group import Group
+from surgery.sharding.context import Context
+from surgery.sharding.layout import Layout
+from surgery.sharding.rules.convolution import keeps_layout
+from surgery.sharding.subclass import DistributedTensor, PartialTensor, Proxy, ShardedTensor, fits_inside
+from surgery.sharding.tensor import distribute, map_local, settled
+
+
+def at_level(function: Callable[[Tensor], Tensor], x: Tensor, group: Group) -> Tensor:
+    """Apply ``function``, which keeps the shape, to what the ranks of ``group`` have in common of ``x``."""
+    if isinstance(x, ShardedTensor) and x.group.encloses(group):
+        return map_local(lambda local: at_level(function, local, group), x)
+    return function(x)
+
+
+def shard_evenly(x: Tensor, group: Group, dim: int, context: Context) -> Tensor:
+    """A copy of ``x`` that is sharded over ``group``. Or else ``x``, if it is already or there is no need."""
+    if isinstance(x, ShardedTensor) and x.group.level == group.level:
+        return x
+    source = settled(x) if isinstance(x, PartialTensor) else x
+
+    def shard(part: Tensor) -> Tensor:
+        is_free = (
+            fits_inside(part, group)
+            if isinstance(part, ShardedTensor)
+            else not isinstance(part, DistributedTensor)
+        )
+        if is_free and part.numel() and part.size(dim) > 1:
+            return distribute(part, Layout.even(group, dim, part.size(dim)), context)
+        # Other ranks may be sharding their parts, and all must do alike with the result.
+        return x if part is source else part.clone()
+
+    return at_level(shard, source, group)
+
+
+def shard_image(x: Tensor, group: Group | None, dim: int, spatial_dims: int, context: Context) -> Tensor:
+    """``x`` sharded for a convolution, along a negative ``dim``. It stays as it is if that will do."""
+    layout = None
+    if isinstance(x := settled(x), ShardedTensor):
+        layout, ndim = x.spec.layout, len(x.spec.geometry.shape)
+        if layout.group.level:
+            is_free = group is not None and layout.group.encloses(group)
+            return (
+                map_local(lambda local: shard_image(local, group, dim, spatial_dims, context), x)
+                if is_free
+                else x
+            )
+        if layout.group.size == 1:
+            layout = None
+        elif (layout.dim == ndim + dim or len(layout.holders) > 1) and keeps_layout(
+            layout, ndim - spatial_dims
+        ):
+            return x
+    group = layout.group if layout else group
+    if group is None or group.size == 1 or isinstance(x, Proxy) or x.ndim <= spatial_dims or not x.numel():
+        return x
+    if layout is None and x.size(dim) == 1:
+        return x
+    return distribute(x, Layout.even(group, x.ndim + dim, x.size(dim)), context)

@@ -1,0 +1,227 @@
+"""The tensor subclasses. They only hold data: ``dispatch`` gives them their behaviour.
+
+Each has the shape and strides of the one-device tensor. These and the placement are the same on every rank,
+and so is each decision made from them.
+"""
+
+import copy
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any, NoReturn, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from surgery._torch import forbid_writes, new_wrapper
+from surgery._torch.compiler import Flatten, is_tracing, refuse_to_cache, uncompiled
+from surgery.comm.group import Group, Role
+from surgery.sharding.context import Context
+from surgery.sharding.layout import Layout
+from surgery.sharding.memory import LazyShard, Memory
+from surgery.sharding.spec import Inner, Spec
+
+T = TypeVar("T", bound="DistributedTensor")
+
+
+class Proxy(Tensor):
+    """Stands for a tensor that is elsewhere or not there yet. It sees an operation before the rules do."""
+
+    __tensor_flatten__ = Flatten()
+
+
+class DistributedTensor(Tensor):
+    """A tensor whose values are not at its own address. Whatever needs them there gathers or raises."""
+
+    spec: Spec
+    memory: Memory
+    __tensor_flatten__ = Flatten()
+
+    @property
+    def context(self) -> Context:
+        return self.spec.context
+
+    @uncompiled
+    def full_tensor(self) -> Tensor:
+        """The values, as a plain tensor. Every rank must ask."""
+        full: Tensor = self.__torch_function__(DistributedTensor.full_tensor, (), (self,))
+        return full
+
+    @uncompiled
+    def tolist(self) -> Any:
+        return self._gathered("tolist").tolist()
+
+    @uncompiled
+    def numpy(self, *, force: bool = False) -> Any:
+        array = self._gathered("numpy").numpy(force=force)
+        array.flags.writeable = False  # a write could not reach the shards
+        return array
+
+    @uncompiled
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._gathered("pickle").detach().__reduce_ex__(protocol)
+
+    @uncompiled
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.detach().clone().requires_grad_(self.requires_grad)
+
+    @uncompiled
+    def data_ptr(self) -> int:
+        raise self.context.error(
+            "the memory of a sharded tensor was asked for, but no rank holds all of it. "
+            "Name the module in exclude= to give it whole tensors. To save split weights, use "
+            "surgery.save_checkpoint, or call surgery.undo first."
+        )
+
+    @uncompiled
+    def untyped_storage(self) -> torch.UntypedStorage:
+        if not is_tracing():  # the compiler only asks which tensors share one
+            self.data_ptr()
+        return super().untyped_storage()
+
+    @uncompiled
+    def __dlpack__(self, **options: Any) -> Any:
+        self.data_ptr()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        """Never communicates, so one rank may print alone."""
+        return f"{type(self).__name__}(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+    def _gathered(self, operation: str) -> Tensor:
+        self.context.record(operation)
+        return self.full_tensor()
+
+
+class _WrittenOut:
+    """The attribute ``local`` of a tensor that has none yet, because its shard is lazy."""
+
+    def __get__(self, tensor: Any, owner: type) -> Any:
+        if tensor is None:
+            return self
+        tensor.local, tensor.spec = tensor.lazy_shard.tensor(), tensor.spec.written_out
+        del tensor.lazy_shard
+        return tensor.local
+
+
+class ShardedTensor(DistributedTensor):
+    """Holds this rank's shard in ``local``, which may be sharded again by a group of a lower level."""
+
+    local: Tensor = _WrittenOut()  # type: ignore[assignment]
+    lazy_shard: LazyShard | None = None
+
+    def __new__(cls, moved: Tensor, *, requires_grad: bool) -> Any:
+        """For offloading, which calls ``type(weight)(moved, requires_grad=)``. See ``attach``."""
+        return nn.Parameter(moved, requires_grad)
+
+    # Torch's own would go through ``__torch_function__``, at ten times the cost.
+    shape = property(attrgetter("spec.geometry.shape"))
+    dtype = property(attrgetter("spec.geometry.dtype"))
+    device = property(attrgetter("spec.device"))
+
+    @property
+    def cut(self) -> Layout:
+        """``spec.layout``, for eager rules."""
+        return self.spec.layout
+
+    @property
+    def group(self) -> Group:
+        return self.spec.placement.group
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether the local shard has not been written out."""
+        return self.lazy_shard is not None and bool(self.lazy_shard.parts)
+
+    @property
+    def parts(self) -> Sequence[Tensor]:
+        """Those of the local shard as a lazy view, for reading without a gradient."""
+        return (self.lazy_shard and self.lazy_shard.parts) or (self.local,)
+
+    @property
+    def is_weight(self) -> bool:
+        """Whether it is a parameter or a buffer, which stays split between calls."""
+        return self.group.role is Role.STAGE or isinstance(self, nn.Parameter)
+
+    @property
+    def placements(self) -> tuple[Layout, ...]:
+        """Its layouts, from the outermost in. This and the next are named as in ``DTensor``."""
+        return tuple(layouts_of(self))
+
+    @uncompiled
+    def to_local(self) -> Tensor:
+        """What this rank holds."""
+        local: Tensor = self.__torch_function__(ShardedTensor.to_local, (), (self,))
+        return local
+
+    def _stable_hash_for_caching(self) -> NoReturn:
+        refuse_to_cache()
+
+    @uncompiled
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        twin: Any = super().__deepcopy__(memo)
+        if self.is_weight:
+            twin = nn.Parameter(twin, self.requires_grad) if isinstance(self, nn.Parameter) else twin
+            memo[id(self)] = twin
+            twin.spec = twin.spec.replace(context=copy.deepcopy(self.context, memo))
+        return twin
+
+
+class PartialTensor(DistributedTensor):
+    """A sum over the ranks that is still to be taken. That happens once, when its values are first needed.
+
+    Attributes:
+        term: This rank's, until then.
+        total: The sum from then on, for which it stands in. After a reduce-scatter it is sharded.
+        is_gradient: Whether a backward pass has made it. It then does not own its term, and may be added to
+            others of its kind first.
+    """
+
+    term: Tensor | None
+    total: Tensor
+    is_gradient = False
+
+    @uncompiled
+    def data_ptr(self) -> int:
+        return self.detach().data_ptr()  # a view of it is a view of the sum
+
+    @uncompiled
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return super().untyped_storage() if is_tracing() else self.detach().untyped_storage()
+
+    @uncompiled
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.detach().__dlpack__(**options)
+
+    def _gathered(self, operation: str) -> Tensor:
+        return self.full_tensor()
+
+
+def new_tensor(cls: type[T], spec: Spec, memory: Memory | None = None) -> T:
+    tensor: T = new_wrapper(cls, *spec.wrapper_arguments)
+    forbid_writes(tensor)
+    tensor.spec, tensor.memory = spec, memory or Memory()
+    return tensor
+
+
+def attach(local: Tensor, spec: Spec, memory: Memory | None = None) -> ShardedTensor:
+    """The sharded tensor that holds ``local`` as it is. No gradient."""
+    tensor: ShardedTensor = new_wrapper(ShardedTensor, *spec.wrapper_arguments)
+    forbid_writes(tensor)
+    tensor.local, tensor.spec, tensor.memory = local, spec, memory or Memory()
+    return tensor
+
+
+def nesting_of(tensor: Tensor) -> list[Inner]:
+    """How any tensor is sharded, from the outermost level in."""
+    if not isinstance(tensor, ShardedTensor):
+        return []
+    own = Inner(tensor.spec.layout, tensor.context)
+    return [own, *nesting_of(tensor.local)] if tensor.group.level else [own]
+
+
+def layouts_of(tensor: Tensor) -> list[Layout]:
+    return [layout for layout, _ in nesting_of(tensor)]
+
+
+def fits_inside(tensor: ShardedTensor, group: Group) -> bool:
+    """Whether the rules for ``group`` may take ``tensor`` for a plain one."""
+    return bool(group.level) and all(group.encloses(layout.group) for layout in layouts_of(tensor))

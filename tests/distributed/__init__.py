@@ -1,0 +1,1 @@
+"""Tests on real ranks, with models that need only torch."""

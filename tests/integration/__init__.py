@@ -1,0 +1,1 @@
+"""Tests with other libraries, the command line, notebooks, torchrun and ``torch.compile``."""

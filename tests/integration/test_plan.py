@@ -1,0 +1,82 @@
+"""``plan`` on other libraries' models, and its command."""
+
+import json
+import sys
+
+import pytest
+import torch
+import transformers
+import vaes
+from support.plan import plan_large
+
+from surgery import plan
+from surgery.analysis.planning import simulate
+from surgery.cli import main
+
+
+def test_playing_back_repeated_calls_changes_no_figure(monkeypatch):
+    model = vaes.diffusers.AutoencoderKLWan(**vaes.WAN, dim_mult=[1, 2], temperal_downsample=[True])
+    calls = []
+    forward = type(model.decoder).forward
+    monkeypatch.setattr(type(model.decoder), "forward", lambda *a, **k: calls.append(1) or forward(*a, **k))
+    arguments = model.eval(), "patch_conv3d", torch.zeros(1, 4, 7, 6, 13), 4
+    played = plan(*arguments, method="decode", ranks=[1])
+    assert len(calls) <= 10
+    monkeypatch.setattr(simulate, "Repeats", lambda *_: None)
+    assert plan(*arguments, method="decode", ranks=[1]) == played
+
+
+def test_a_language_model_may_branch_on_its_mask():
+    config = transformers.LlamaConfig(
+        vocab_size=50, hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
+    )
+    with torch.device("meta"):
+        model = transformers.LlamaForCausalLM(config)
+    ids = torch.ones(1, 400, dtype=torch.long)
+    causal, masked = (
+        plan(model, "ulysses", {"input_ids": ids, "attention_mask": mask}, 2, ranks=[0]).ranks[0].flops
+        for mask in (ids, ids.triu(5))
+    )
+    assert masked - causal == 4 * 8 * (400 * 399 // 2)
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+    def run(arguments):
+        try:
+            status = main(["plan", "support.plan:large", "-p", "ulysses", *arguments.split()])
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_the_command(command):
+    status, out, _ = command("-n 8 --memory 80GB --speed 1TFLOPS --bandwidth 8Tbit/s --latency 0us --json")
+    assert status == 0 and json.loads(out) == {"ok": True, **plan_large().to_dict()}
+    host = "--call-time 1ms --collective-time 2ms --communicator-memory 0"
+    _, out, _ = command(f"-n 8 --memory 80GB --speed 1TFLOPS --bandwidth 8Tbit/s --latency 0us --json {host}")
+    expected = plan_large(call_time=1e-3, collective_time=2e-3, communicator_memory=0)
+    assert json.loads(out) == {"ok": True, **expected.to_dict()}
+    status, out, _ = command("-n 2,8 --simulate 0 --memory 1MiB --speed 1e12 --bandwidth 1GB/s")
+    assert status == 1 and "Nothing fits in 1.05 MB" in out and "ulysses=2" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "give --world-size"),
+        ("-n 1000000", "1 to 4096 ranks"),
+        ("-n 1,000", "expected whole numbers"),
+        ("-n 8 --memory 80GB", "also needs --speed and --bandwidth"),
+        ("-n 8 --bandwidth 400Gbps", "bits or bytes"),
+        ("-n 8 --memory 80 --speed 1T --bandwidth 1G", "memory is in bytes"),
+        ("-n 8 -i 1x8x7", "can't simulate one device: in 0.qkv"),
+    ],
+)
+def test_the_command_refuses(command, arguments, message):
+    status, _, err = command(arguments)
+    assert status == 2 and message in err

@@ -1,0 +1,1 @@
+"""Models and helpers that the tests of one subject share between folders."""

@@ -1,0 +1,163 @@
+"""``fuse_attention`` and the fx helpers."""
+
+import copy
+from dataclasses import dataclass
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import assert_same, assert_same_run, device_type, outputs_and_gradients
+from support.fuse_attention import Attention, Batched, Einsum, InPlace, Operators, padding_mask
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from surgery import Pass, apply_passes, fx, report, undo
+
+
+class Functions(Attention):
+    def attend(self, q, k, v, mask):
+        scores = torch.matmul(q * 0.5, k.permute(0, 1, 3, 2))
+        if isinstance(mask, torch.Tensor):
+            scores = scores + (~mask).to(scores.dtype) * -30.0
+        weights = F.softmax(scores, dim=3, dtype=torch.float32).to(q.dtype)
+        return torch.matmul(F.dropout(weights, 0.1, self.training), v)
+
+
+class OverQueries(Attention):
+    def attend(self, q, k, v, mask):
+        return (q @ k.mT).softmax(-2) @ v
+
+
+class MildFill(Attention):
+    def attend(self, q, k, v, mask):
+        return (q @ k.mT).masked_fill(self.causal[:7, :7] == 0, -2.0).softmax(-1) @ v
+
+
+class KeepsWeights(Attention):
+    def attend(self, q, k, v, mask):
+        self.weights = (q @ k.mT).softmax(-1)
+        return self.weights @ v
+
+
+class ReusesWeights(Attention):
+    def attend(self, q, k, v, mask):
+        weights = (q @ k.mT).softmax(-1)
+        return weights @ v + weights @ k
+
+
+class Branches(Attention):
+    def attend(self, q, k, v, mask):
+        return (q @ k.mT).softmax(-1) @ v if q.size(2) > 1 else v
+
+
+class Capped(Attention):
+    def attend(self, q, k, v, mask):
+        return (q @ k.mT).tanh().softmax(-1) @ v
+
+
+class WithoutGrad(Attention):
+    def attend(self, q, k, v, mask):
+        with torch.no_grad():
+            k = k * 2
+        return (q @ k.mT).softmax(-1) @ v
+
+
+class Overwrites(Attention):
+    def attend(self, q, k, v, mask):
+        weights = ((q := q.clone()) @ k.mT).softmax(-1)
+        q[:, 0] = 0
+        return weights @ v
+
+
+class Calls(TorchFunctionMode):
+    count = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        self.count += func is F.scaled_dot_product_attention
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("training", [False, True])
+@pytest.mark.parametrize("cls", [Operators, Functions, InPlace, Einsum, Batched, OverQueries, MildFill])
+def test_the_usual_spellings(cls, training):
+    reference, x = cls().train(training), torch.randn(2, 7, 8)
+    model = apply_passes(copy.deepcopy(reference), ["fuse_attention"])
+    for mask in None, padding_mask():
+        with Calls() as calls:
+            torch.manual_seed(1)
+            actual = outputs_and_gradients(model, [x], mask=mask)
+        torch.manual_seed(1)
+        assert_same_run(actual, outputs_and_gradients(reference, [x], mask=mask))
+        assert calls.count == (cls not in (OverQueries, MildFill))
+    assert not report(model).passes[0].skipped
+    assert vars(undo(model)).keys() == vars(reference).keys()
+
+
+@pytest.mark.parametrize(
+    ("cls", "reason"),
+    [
+        (KeepsWeights, "changes the module's state"),
+        (ReusesWeights, "used elsewhere"),
+        (Branches, "control flow"),
+        (Capped, "not a scaled and masked matrix product"),
+        (WithoutGrad, "switches autograd"),
+        (Overwrites, "modified in place"),
+    ],
+)
+def test_what_is_left_alone_is_reported(cls, reason):
+    model, x = nn.Sequential(Operators(), cls()).eval(), torch.randn(2, 7, 8)
+    reference = copy.deepcopy(model)
+    (entry,) = report(apply_passes(model, ["fuse_attention"])).passes
+    assert list(entry.matched) == ["0.forward"] and reason in entry.skipped["1"]
+    assert vars(model[1]).keys() == vars(reference[1]).keys()
+    assert_same(model(x), reference(x))
+
+
+def test_later_changes_to_the_module_count():
+    model, x, seen = apply_passes(Operators().eval(), ["fuse_attention"]), torch.randn(2, 7, 8), []
+    model(x)
+    model.heads, model.out = 4, nn.Linear(8, 3)
+    assert_same(model(x), Operators.forward(model, x))
+    model.drop.register_forward_hook(lambda module, args, out: seen.append(out.shape))
+    model(x)
+    assert seen == [(2, 4, 7, 7)] and "in some calls" in str(report(model))
+
+
+def test_half_precision():
+    model, x = Functions().eval(), torch.randn(2, 7, 8)
+    expected = model(x, padding_mask())
+    apply_passes(model, ["fuse_attention"])
+    with torch.autocast(device_type()):
+        assert_same(model(x, padding_mask()).float(), expected, 3e-2)
+    assert_same(model.bfloat16()(x.bfloat16(), padding_mask()).float(), expected, 3e-2)
+
+
+def relu_to_gelu(graph, root):
+    nodes = [node for node in graph.nodes if fx.operation(node) == "relu"]
+    for node in nodes:
+        node.op, node.target, node.args, node.kwargs = (
+            "call_function",
+            F.gelu,
+            (fx.argument(node, 0, "input"),),
+            {},
+        )
+    return bool(nodes)
+
+
+@dataclass(frozen=True)
+class Smooth(Pass):
+    def plan(self, plan):
+        fx.rewrite_forward(plan, "", relu_to_gelu)
+
+
+class Spellings(nn.Module):
+    def forward(self, x, gain=1):
+        return [x.relu() + torch.relu(input=x) + F.relu(x) * gain]
+
+
+def test_a_users_own_graph_pass():
+    x = torch.randn(5)
+    assert_same(fx.trace(Spellings(), x, gain=2)([x])[0], 4 * x.relu())
+    out = apply_passes(Spellings(), [Smooth()])(x, gain=3)
+    assert type(out) is list
+    assert_same(out[0], 5 * F.gelu(x))
