@@ -21,7 +21,7 @@ from surgery._tree import map_operands, operands
 from surgery.local.device import differentiates_composites
 from surgery.local.tuning import current_tuning
 from surgery.sharding import tracing
-from surgery.sharding.execution import Runner, runner_for
+from surgery.sharding.execution import Runner, runner_for, with_rules
 from surgery.sharding.fallback import context_of, gather_function
 from surgery.sharding.fully_sharded import (
     call_with_gathered_weights,
@@ -121,7 +121,7 @@ def _plan_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ten
     if func == _SET_GRAD:  # it needs the very tensor that it was given
         return with_arguments(_call, func)
     if needs_gathered_weights(args, kwargs) and not _may_write_fully_sharded(func, args, kwargs):
-        return with_arguments(partial(_with_rules, call_with_gathered_weights), func)
+        return with_arguments(partial(with_rules, call_with_gathered_weights), func)
     with_autograd = torch.is_grad_enabled()
     if func in _READ_POSITIONS and any(isinstance(x, DistributedTensor) for x in operands(args[1:], kwargs)):
         return with_arguments(_with_plain_positions, func)
@@ -183,11 +183,6 @@ def _plan_without_autograd(
 
 def _call(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
-
-
-def _with_rules(function: Any, *arguments: Any) -> Any:
-    with with_torch_function():
-        return function(*arguments)
 
 
 def _on_settled(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -58,7 +58,7 @@ class _Builder:
         self.context, self.nested, self.differentiable = context, nested, differentiable
 
     def runner(self, plan: OpPlan, may_pend: bool = False, finish: Any = None) -> Runner:
-        kernel = partial(_with_rules, plan.kernel) if self.nested else plan.kernel
+        kernel = partial(with_rules, plan.kernel) if self.nested else plan.kernel
         finish = finish or self._finisher(plan, plan.output, may_pend)
         steps = [self._step(item) for item in plan.inputs]
         if any(index is None for index, _ in steps):
@@ -171,9 +171,10 @@ def _nothing(_: Any) -> None:
     return None
 
 
-def _with_rules(kernel: Callable[..., Any], *tensors: Any) -> Any:
+def with_rules(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call ``function`` so that the torch functions inside it meet the rules."""
     with with_torch_function():
-        return kernel(*tensors)
+        return function(*arguments)
 
 
 def _lazy(spec: Spec, write: Reader, sources: list[int], parts: Sequence[Tensor], operands: Any) -> Tensor:

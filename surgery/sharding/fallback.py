@@ -26,17 +26,15 @@ def gather_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], va
     context = context_of(args, kwargs)
     if valid:
         context.record(func.__name__)
-    distributed = {id(x): x for x in operands(args, kwargs) if isinstance(x, DistributedTensor)}
-    copies = {key: full_tensor(tensor) for key, tensor in distributed.items()}
-    counts = {key: write_count(copy) for key, copy in copies.items()}
-    plain_args, plain_kwargs = map_operands(lambda x: copies.get(id(x), x), args, kwargs)
+    pairs, plain_args, plain_kwargs = _gather_operands(args, kwargs)
+    counts = {key: write_count(copy) for key, (_, copy) in pairs.items()}
     result = func(*plain_args, **plain_kwargs)
     statistics = {*map(id, args[1:3])} if func in (F.batch_norm, F.instance_norm) else ()
-    for key, copy in copies.items():
+    for key, (tensor, copy) in pairs.items():
         if key in statistics:  # as torch's kernels do, since earlier calls may have saved them
-            distributed[key].data.copy_(copy.detach())
+            tensor.data.copy_(copy.detach())
         elif write_count(copy) != counts[key]:
-            distributed[key].detach().copy_(copy.detach())
+            tensor.detach().copy_(copy.detach())
     if not valid:
         context.record(func.__name__)
     return result
@@ -45,20 +43,28 @@ def gather_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], va
 def gather_operator(op: OpOverload, /, *args: Any, **kwargs: Any) -> Any:
     if op.is_view:
         return _gather_view(op, *args, **kwargs)
-    distributed = {id(x): x for x in operands(args, kwargs) if isinstance(x, DistributedTensor)}
-    copies = {key: full_tensor(tensor) for key, tensor in distributed.items()}
-    plain_args, plain_kwargs = map_operands(lambda x: copies.get(id(x), x), args, kwargs)
+    pairs, plain_args, plain_kwargs = _gather_operands(args, kwargs)
     result = op(*plain_args, **plain_kwargs)
     context = context_of(args, kwargs)
     context.record(str(op))
     originals = {}
     for tensor in [*written_tensors(op, args, kwargs), *_running_statistics(op, args, kwargs)]:
         if isinstance(tensor, ShardedTensor):
-            if (copy := copies[id(tensor)]).shape != tensor.shape:
+            _, copy = pairs[id(tensor)]
+            if copy.shape != tensor.shape:
                 raise context.error(f"{op} can't resize a sharded tensor")
             tensor.local.copy_(tensor.spec.layout.take(copy))
             originals[id(copy)] = tensor
     return map_result(lambda x: originals.get(id(x), x), result)
+
+
+def _gather_operands(
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[dict[int, tuple[Tensor, Tensor]], tuple[Any, ...], dict[str, Any]]:
+    """Each distributed operand and its full tensor, by the operand's id; then the arguments with those."""
+    distributed = {id(x): x for x in operands(args, kwargs) if isinstance(x, DistributedTensor)}
+    pairs: dict[int, tuple[Tensor, Tensor]] = {key: (x, full_tensor(x)) for key, x in distributed.items()}
+    return pairs, *map_operands(lambda x: pairs[id(x)][1] if id(x) in pairs else x, args, kwargs)
 
 
 def _running_statistics(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
