@@ -8,7 +8,7 @@ from surgery.comm.group import Group, Role
 from surgery.layers.batch import AXIS, Batch, ShardBatch
 from surgery.layers.guidance import TakeTurns
 from surgery.layers.sequence import parameter_names
-from surgery.passes._boundaries import add_boundaries, entry_points
+from surgery.passes._boundaries import add_boundaries, entry_points, watch_entries
 from surgery.passes._transformers import sequence_dim
 from surgery.registry import Pass
 from surgery.rewrite.paths import resolve_method
@@ -45,7 +45,7 @@ class BatchPass(Pass):
         for path in entry_points(modules):
             owner, name = resolve_method(plan.model, path)
             batch = batch_of(owner, name, dim)
-            wrapper = ShardBatch(batch, context, Boundary(AXIS, group, path, owner, context))
+            wrapper = ShardBatch(batch, context, Boundary(AXIS, group, path, owner, context), "cfg" in axes)
             plan.wrap(path, wrapper, f"shards the batch along dim {batch.dim}")
             if "cfg" in axes:
                 data = (plan.mesh.group("data") if "data" in axes else Group.alone()).with_role(Role.BATCH)
@@ -54,6 +54,7 @@ class BatchPass(Pass):
                 plan.wrap(path, turns, "spreads consecutive calls on the same latents")
         if modules:
             add_boundaries(plan, AXIS, group, set(modules.values()), (), self.exclude, context)
+            watch_entries(plan, group, context, set(modules.values()))
             plan.note(f"the batch is sharded {group.size}-way")
 
 

@@ -1,10 +1,13 @@
 """Where a sharding pass hands plain tensors back."""
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from torch import nn
 
 from surgery.comm.group import Group
+from surgery.layers.watching import WatchEntries, WatchWeights
+from surgery.rewrite.edits import Wrap, Wrapper
 from surgery.rewrite.matching import Selectors, select
 from surgery.rewrite.paths import join, resolve_method
 from surgery.rewrite.plan import Plan
@@ -33,6 +36,35 @@ def add_boundaries(
             "returns plain tensors to outside callers",
         )
     add_exclusions(plan, axis, exclude)
+
+
+def watch_entries(
+    plan: Plan, group: Group, context: Context, sharding: set[nn.Module], methods: Sequence[str] = ()
+) -> None:
+    """Have calls of the model reported in which none of ``sharding`` has sharded its input."""
+    _watch(plan, group, WatchEntries(plan.report, context, bool(plan.report.skipped)), sharding, methods)
+
+
+def watch_weights(plan: Plan, group: Group, modules: set[nn.Module]) -> None:
+    """Have calls of the model reported in which none of ``modules`` has a weight that ``group`` splits."""
+    _watch(plan, group, WatchWeights(plan.report, group, list(modules)), modules, ())
+
+
+def _watch(
+    plan: Plan, group: Group, wrapper: Wrapper, modules: set[nn.Module], methods: Sequence[str]
+) -> None:
+    if group.size > 1:
+        for path in dict.fromkeys([*_outermost_entry_points("", plan.model, modules), *methods]):
+            plan.edits.append(Wrap(*resolve_method(plan.model, path), wrapper))
+    elif len(plan.mesh.ranks) > 1:
+        plan.note("the mesh leaves it one rank, so it shares no work")
+
+
+def _outermost_entry_points(path: str, module: nn.Module, around: set[nn.Module]) -> list[str]:
+    if around.isdisjoint(module.modules()):
+        return []
+    inner = (_outermost_entry_points(join(path, name), m, around) for name, m in module.named_children())
+    return entry_points({path: module}) or list(chain.from_iterable(inner))
 
 
 def entry_points(modules: Mapping[str, nn.Module]) -> list[str]:

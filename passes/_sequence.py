@@ -10,7 +10,7 @@ from surgery.comm.group import Group
 from surgery.layers.sequence import AXIS, ShardSequence, parameter_names, without_nesting
 from surgery.mesh.automatic import shorter_side
 from surgery.mesh.mesh import Mesh
-from surgery.passes._boundaries import add_boundaries, has_method
+from surgery.passes._boundaries import add_boundaries, has_method, watch_entries
 from surgery.passes._transformers import attention_modules, blocks, sequence_dim
 from surgery.registry import Pass
 from surgery.rewrite.paths import join, resolve_method
@@ -74,6 +74,7 @@ class SequencePass(Pass):
         for path in attention:
             plan.label(path, self.label)
         add_boundaries(plan, AXIS, grid.group, owners, (), self.exclude, context)
+        watch_entries(plan, grid.group, context, owners)
         sides = f"ring={len(grid.rows)} x ulysses={len(grid.rows[0])}"
         plan.note(f"the sequence is sharded {grid.group.size}-way: {sides}")
 

@@ -4,7 +4,7 @@ import copy
 
 import torch
 import torch.nn.functional as F
-from helpers import assert_same
+from helpers import apply_to_any_size, assert_same
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -81,7 +81,7 @@ def check_training(model, passes, *batches, strict=True, **options):
     """A step with momentum and clipping for each batch, against a copy; then ``undo``."""
     reference, keys = copy.deepcopy(model), list(model.state_dict())
     optimizers = [torch.optim.SGD(m.parameters(), lr=0.1, momentum=0.9) for m in (model, reference)]
-    surgery.apply_passes(model, passes, strict=strict, **options)
+    apply_to_any_size(model, passes, strict=strict, **options)
     assert list(model.state_dict()) == keys
     for step, batch in enumerate(batches):
         runs = []

@@ -26,4 +26,5 @@ def shard_image_in_graph(
 
 @torch.compiler.allow_in_graph
 def shard_evenly_in_graph(x: Tensor, axis: str, dim: int, context: int, ranks: Sequence[int]) -> Any:
+    Context.by_id[context].entries.note()
     return traced(shard_evenly, x, region.active_group(axis), dim, Context.by_id[context])

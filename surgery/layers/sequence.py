@@ -11,10 +11,11 @@ from torch import Tensor
 
 from surgery._torch import without_torch_function
 from surgery._torch.compiler import compiling_the_method, only_inlined
+from surgery.comm.group import Role
 from surgery.sharding.context import Context
 from surgery.sharding.entry import shard_evenly
 from surgery.sharding.region import Boundary, active_group, call_with_stand_ins, open_regions
-from surgery.sharding.subclass import DistributedTensor, Proxy
+from surgery.sharding.subclass import DistributedTensor, Proxy, layouts_of
 from surgery.sharding.tensor import full_tensor
 
 #: The region's name. Its group spans the mesh axes ``ring`` and ``ulysses``.
@@ -53,6 +54,7 @@ class ShardSequence:
         with without_torch_function():  # it only asks for shapes
             x = self._hidden_states(args, kwargs) if group.size > 1 else None
             dim = 0 if x is None else self.dim % x.ndim
+            self.context.entries.note(_obstacle(x, dim, args, kwargs) if group.size > 1 else None)
         if x is None or (stand_in := shard_evenly(x, group, dim, self.context)) is x:
             return method(*args, **kwargs)
         return call_with_stand_ins(method, args, kwargs, [(x, stand_in)])
@@ -70,6 +72,18 @@ class ShardSequence:
                     )
                 return x
         return None
+
+
+def _obstacle(x: Tensor | None, dim: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    """Why the hidden states ``x`` stay whole, if they do. A proxy's work is done elsewhere."""
+    if x is not None:
+        is_sharded = x.size(dim) > 1 or any(layout.group.role is Role.POSITIONS for layout in layouts_of(x))
+        return None if is_sharded else "the sequence has one token; if its dim is another, give that as dim="
+    if any(isinstance(value, Proxy) for value in (*args, *kwargs.values())):
+        return None
+    return (
+        "no argument of the blocks is a dense floating-point tensor; name a module that takes one as entry="
+    )
 
 
 def parameter_names(method: Callable[..., Any]) -> tuple[str, ...]:

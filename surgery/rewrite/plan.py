@@ -33,7 +33,7 @@ class Plan:
         earlier: Sequence[Any],
     ) -> None:
         self.model, self.mesh, self.strict, self.earlier = model, mesh, strict, earlier
-        self.report = PassReport(name, str(mesh))
+        self.report = PassReport(name, str(mesh), strict=strict)
         self.edits: list[Edit] = []
         self._replacements: dict[str, nn.Module] = {}
         self._included = None if include is None else select_subtrees(model, include)

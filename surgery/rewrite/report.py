@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 _MOST_PATHS = 4
+_NOT_SHARED = "no work was shared"
 
 
 @dataclass
@@ -26,6 +27,29 @@ class PassReport:
     #: Path -> class name, for every module as the pass found it, and as it left it.
     before: dict[str, str] = field(default_factory=dict, repr=False)
     after: dict[str, str] = field(default_factory=dict, repr=False)
+    #: Reason -> how many calls every rank made in full.
+    unshared: Counter[str] = field(default_factory=Counter)
+    strict: bool = field(default=False, repr=False)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update({"unshared": Counter()} | state)  # a released pickle has none
+
+    def shared_work(self, how: str | None = None) -> None:
+        """Record a call whose work the pass has spread over the ranks."""
+        if how or self.last_call == _NOT_SHARED:
+            self.last_call = how
+
+    def shared_no_work(self, reason: str) -> None:
+        """Record a call of which every rank does all the work, and raise if ``strict``.
+
+        All ranks must come to the same verdict. The reason should have no sizes in it, since each is kept.
+        """
+        self.last_call = _NOT_SHARED
+        self.unshared[reason] += 1
+        if self.strict:
+            raise RuntimeError(
+                f"{self.name} shares no work in this call, which strict=True forbids: {reason}"
+            )
 
     def details(self) -> list[str]:
         return [
@@ -39,6 +63,7 @@ class PassReport:
         return [
             *(f"note: {note}" for note in self.notes),
             *([f"last call: {self.last_call}"] if self.last_call else []),
+            *(f"shared no work {count}x: {reason}" for reason, count in self.unshared.most_common()),
             *(f"gathered {count}x for {op} in {path}" for (path, op), count in self.gathers.most_common()),
         ]
 

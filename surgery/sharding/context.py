@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 from torch import nn
 
 from surgery._stack import callers
+from surgery._torch.compiler import is_tracing
 from surgery.sharding.attention.grid import AttentionGrid
 
 
@@ -20,6 +21,28 @@ class _WeakModel:
 
     def __set__(self, context: Any, model: nn.Module | None) -> None:
         context._model = None if model is None else ref(model)
+
+
+@dataclass(eq=False)
+class Entries:
+    """What the layers that shard their inputs have met since the outermost call began."""
+
+    is_watched: bool = False
+    sharded: bool = False
+    obstacle: str | None = None
+    #: These two last for all later calls. A compiled graph shards without saying so again.
+    were_reached: bool = False
+    in_graph: bool = False
+
+    def note(self, obstacle: str | None = None) -> None:
+        """A layer leaves its input whole because of ``obstacle``. With none, it has done what it is for."""
+        self.were_reached = True
+        if obstacle is not None:
+            self.obstacle = self.obstacle or obstacle
+        elif is_tracing():
+            self.in_graph = True
+        else:
+            self.sharded = True
 
 
 @dataclass(eq=False)
@@ -40,6 +63,7 @@ class Context:
 
     specs: WeakValueDictionary[Any, Any] = field(init=False, repr=False)
     plans: dict[Any, Any] = field(init=False, repr=False)
+    entries: Entries = field(init=False, repr=False)
     _paths: WeakKeyDictionary[nn.Module, str | None] = field(init=False, repr=False)
 
     #: A compiled graph can hold a number, but no object.
@@ -49,6 +73,7 @@ class Context:
         self = super().__new__(cls)
         cls.by_id[id(self)] = self
         self.specs, self.plans, self._paths = WeakValueDictionary(), {}, WeakKeyDictionary()
+        self.entries = Entries()
         return self
 
     def __getstate__(self) -> dict[str, Any]:
