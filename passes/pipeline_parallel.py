@@ -13,14 +13,13 @@ from surgery.passes._transformers import attention_modules
 from surgery.passes._weights import clash, split, users_of
 from surgery.pipeline.call import Stages
 from surgery.pipeline.microbatch import StagedBlock
-from surgery.pipeline.placement import Method, Stage, place
+from surgery.pipeline.placement import Block, Method, Placement
 from surgery.pipeline.runner import Runner
 from surgery.registry import Pass, register_pass
 from surgery.rewrite.matching import select
 from surgery.rewrite.paths import join, resolve_method
 from surgery.rewrite.plan import Plan
 from surgery.sharding.context import Context
-from surgery.sharding.layout import Layout
 from surgery.sharding.weights import obstacle
 
 AXIS = "pipeline"
@@ -61,24 +60,26 @@ class PipelineParallelPass(Pass):
         check_batch_dim(self.dim)
 
     def plan(self, plan: Plan) -> None:
-        stack = _blocks(plan.model)
-        if not (blocks := plan.find(lambda _, module: module in stack)):
+        stacks = _heavy_stacks(plan.model)
+        where = {
+            m: (n, (i + 0.5) / len(stack)) for n, stack in enumerate(stacks) for i, m in enumerate(stack)
+        }
+        if not (found := plan.find(lambda _, module: module in where)):
             plan.note("it looks for an nn.ModuleList or nn.Sequential of modules with parameters")
             return
         parts, group = plan.mesh.partition(AXIS), plan.mesh.group(AXIS).with_role(Role.STAGE)
         context = Context(plan.model, plan.report.gathers, plan.strict)
-        sizes = [_bytes(block) for block in blocks.values()]
-        numbers = dict(zip(blocks.values(), place(sizes, group.size, self.placement, self.lighten_last)))
-        for path, block in blocks.items():
-            stage = Stage(numbers[block], tuple(sorted(sorted(part)[numbers[block]] for part in parts)))
-            text = f"stage {stage.number}, on ranks {list(stage.ranks)}"
-            plan.wrap(path, StagedBlock(block, path, stage, group.size), text)
-        _place_weights(plan, blocks, numbers, group, context)
+        blocks = {block: Block(path, _bytes(block), *where[block]) for path, block in found.items()}
+        ranks = [tuple(sorted(each)) for each in zip(*map(sorted, parts))]
+        placement = Placement(blocks, self.placement, self.lighten_last, group, ranks, plan.report)
+        for path, block in found.items():
+            plan.wrap(path, StagedBlock(block, path, placement), placement.describe(block))
+        _place_weights(plan, placement, context)
 
         back = Group.from_partition(parts, channel=1)
-        stages = Stages(plan.model, numbers, group, back, self.microbatches, context)
+        stages = Stages(plan.model, placement, back, self.microbatches, context)
         around = select(
-            plan.model, lambda _, m: m not in numbers and not numbers.keys().isdisjoint(m.modules())
+            plan.model, lambda _, m: m not in blocks and not blocks.keys().isdisjoint(m.modules())
         )
         for path in dict.fromkeys([*entry_points(around), *self.methods]):
             batch = batch_of(*resolve_method(plan.model, path), self.dim)
@@ -88,23 +89,23 @@ class PipelineParallelPass(Pass):
                 plan.configure(path, partial(setattr, module, "use_nested_tensor", False), "pads its input")
 
 
-def _place_weights(
-    plan: Plan, blocks: dict[str, nn.Module], numbers: dict[nn.Module, int], group: Group, context: Context
-) -> None:
+def _place_weights(plan: Plan, placement: Placement, context: Context) -> None:
+    numbers = {block: placement.stage_of(block).number for block in placement.blocks}
     homes: dict[nn.Module, int | None] = {}
     for block, number in numbers.items():
         homes |= {m: number if homes.get(m, number) == number else None for m in block.modules()}
     users, seen = users_of(plan.model), set()
-    for path, block in blocks.items():
+    for block, (path, *_) in placement.blocks.items():
         for name, weight in _stored(block).items():
             if {homes.get(user) for user in users[id(weight)]} != {numbers[block]}:
                 plan.skip(join(path, name), "it is used outside its stage too, so every rank holds it")
-            elif reason := obstacle(weight) or clash(weight, group):
+            elif reason := obstacle(weight) or clash(weight, placement.group):
                 raise ValueError(f"pipeline_parallel can't place {join(path, name)}: {reason}")
             elif weight.ndim and weight.numel() and id(weight) not in seen:
                 seen.add(id(weight))
-                layout = Layout.on_one_rank(group, numbers[block], 0, len(weight))
-                split(plan, path, name, layout, context, plan.report.matched[path])
+                split(
+                    plan, path, name, placement.layout_for(block, weight), context, plan.report.matched[path]
+                )
 
 
 def _stored(block: nn.Module) -> dict[str, Tensor]:
@@ -117,15 +118,15 @@ def _bytes(module: nn.Module) -> int:
     return sum(p.numel() * p.element_size() for p in module.parameters() if not obstacle(p))
 
 
-def _blocks(model: nn.Module) -> set[nn.Module]:
-    """The members of the heavy stacks; of those with attention, if there are any."""
+def _heavy_stacks(model: nn.Module) -> list[list[nn.Module]]:
+    """The stacks with most of the bytes; of those with attention, if there are any."""
     attention, stacks = attention_modules(model), list(_stacks(model))
     attending = [stack for stack in stacks if any(not attention.isdisjoint(m.modules()) for m in stack)]
     sizes = [(sum(map(_bytes, stack)), stack) for stack in attending or stacks]
     least = _MINOR * sum(size for size, _ in sizes)
     if sum(size for size, _ in sizes if size < least) > least:  # together they are not minor
         least = 0
-    return {block for size, stack in sizes if size >= least for block in stack}
+    return [stack for size, stack in sizes if size >= least]
 
 
 def _stacks(module: nn.Module) -> Iterator[list[nn.Module]]:

@@ -4,24 +4,23 @@ Some passes take a snapshot of the model in every call. So it is walked a level 
 ``itertools``, and Python runs only for each level, for unusual containers and for what has changed.
 """
 
-import random
-import sys
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, KeysView, Mapping, Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property, lru_cache, partial
+from io import IOBase
 from itertools import accumulate, chain, compress, count, filterfalse, repeat
 from operator import attrgetter, is_, is_not, itemgetter, ne, not_, or_
-from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from surgery._code import Hooks, code_contents, is_code, is_followed, look_up, remove, store
+from surgery._rng import RNG, is_generator
 from surgery._torch import HOOK_ATTRIBUTES
-from surgery._tree import ATOMS, Attribute, assign, contents, is_closed
+from surgery._tree import ATOMS, Attribute, contents, is_closed
 
 #: The keys that lead from the root to a node.
 Path = tuple[Any, ...]
@@ -36,20 +35,24 @@ def set_contents(node: Any, new: Entries) -> None:
         node.clear()
         node.extend(value for _, value in new)
         return
-    for key, _ in contents(node):
-        if not isinstance(key, Attribute):
-            del node[key]
-        elif key.name in getattr(node, "__dict__", ()):
-            del vars(node)[key.name]
-        else:
-            object.__delattr__(node, key.name)
+    cls: Any = type(node)
+    if is_code(cls) and not isinstance(node, partial):  # most of its members are read-only
+        now, wanted = dict(code_contents(node)), dict(new)
+        gone, new = (
+            [*(now.keys() - wanted.keys())],
+            [(k, x) for k, x in new if k not in now or now[k] is not x],
+        )
+    else:
+        gone = [key for key, _ in contents(node)]
+    for key in gone:
+        remove(node, key)
     for key, value in new:
-        assign(node, key, value)
+        store(node, key, value)
 
 
 def follow(node: Any, path: Path) -> Any:
     for key in path:
-        node = getattr(node, key.name) if isinstance(key, Attribute) else node[key]
+        node = look_up(node, key)
     return node
 
 
@@ -60,49 +63,13 @@ def describe(leaf: Any) -> Any:
     return (type(leaf), leaf) if isinstance(leaf, ATOMS) else type(leaf)
 
 
-@dataclass
-class _Opaque:
-    """State that has no entries to walk, and is saved and put back as a whole."""
-
-    name: str
-    get: Callable[[], Any]
-    put: Callable[[Any], Any]
-    summarize: Callable[[Any], Hashable]
-    #: Whether its value may decide which calls a model makes. A generator's is taken not to.
-    steers: bool
-
-    def __post_init__(self) -> None:
-        self.saved = self.get()
-
-    @cached_property
-    def summary(self) -> Hashable:
-        return self.summarize(self.saved)
-
-    @staticmethod
-    def of(node: Any) -> "_Opaque | None":
-        name = getattr(node, "__name__", "") if isinstance(node, ModuleType) else type(node).__name__
-        if isinstance(node, torch.Generator):
-            return _Opaque(name, node.get_state, node.set_state, lambda _: None, False)
-        if node is random or type(node) is random.Random:
-            return _Opaque(name, node.getstate, node.setstate, tuple, False)
-        if name in ("numpy.random", "RandomState"):
-            return _Opaque(name, node.get_state, node.set_state, lambda s: (s[1].tobytes(), *s[2:]), False)
-        if name == "ndarray" and node.flags.writeable and node.nbytes <= _MOST_ARRAY_BYTES:
-            return _Opaque(name, node.copy, partial(node.__setitem__, ...), type(node).tobytes, True)
-        return None
-
-    @staticmethod
-    def of_sets(sets: list[set[Any]]) -> "_Opaque":
-        """Every module has one."""
-
-        def refill(saved: list[tuple[Any, ...]]) -> None:
-            for target, members in compress(zip(sets, saved), map(ne, sets, map(set, saved))):
-                target.clear()
-                target.update(members)
-
-        return _Opaque(
-            "set", lambda: list(map(tuple, sets)), refill, lambda s: tuple(map(frozenset, s)), True
-        )
+def refill(node: Any, members: Any) -> None:
+    """Give a set or an array other contents."""
+    if isinstance(node, set):
+        node.clear()
+        node.update(members)
+    else:
+        node[...] = members
 
 
 class _Kind(IntEnum):
@@ -116,6 +83,7 @@ class _Kind(IntEnum):
     OBJECT = 5
     #: One by one.
     OTHER = 6
+    CODE = 7
 
 
 @lru_cache(maxsize=4096)
@@ -136,14 +104,19 @@ def _kind(cls: type) -> _Kind:
 
 
 @lru_cache(maxsize=4096)
-def _special(cls: type) -> type | None:
+def _kind_in_code(cls: type) -> _Kind:
+    if is_code(cls) or cls is Hooks:
+        return _Kind.DICT if cls is Hooks else _Kind.CODE
+    return _kind(cls) if is_followed(cls) else _Kind.CLOSED
+
+
+@lru_cache(maxsize=4096)
+def _special(cls: type) -> Any:
     """What a snapshot lists an object of this class as, if it does."""
-    if issubclass(cls, (torch.Generator, random.Random, ModuleType)) or cls.__name__ in (
-        "RandomState",
-        "ndarray",
-    ):
-        return _Opaque
-    return next((base for base in (Tensor, set, Iterator) if issubclass(cls, base)), None)
+    if is_generator(cls) or cls.__name__ == "ndarray":
+        return RNG if is_generator(cls) else "ndarray"
+    kinds = () if issubclass(cls, IOBase) else (Tensor, set, Iterator)
+    return next((base for base in kinds if issubclass(cls, base)), None)
 
 
 class _Batch:
@@ -151,6 +124,7 @@ class _Batch:
 
     def __init__(self, kind: _Kind, nodes: list[Any]) -> None:
         self.kind, self.nodes = kind, nodes
+        self._contents = code_contents if kind is _Kind.CODE else contents
         lengths, keys, values = self._read()
         self.lengths, self.keys, self.values = list(lengths), list(keys), list(values)
         #: The values, with None for a module's tables of hooks.
@@ -162,8 +136,8 @@ class _Batch:
         nodes, flat = self.nodes, chain.from_iterable
         if self.kind is _Kind.SEQUENCE:
             return map(len, nodes), flat(map(range, map(len, nodes))), flat(nodes)
-        if self.kind is _Kind.OTHER:
-            entries = list(map(contents, nodes))
+        if self.kind >= _Kind.OTHER:
+            entries = list(map(self._contents, nodes))
             return map(len, entries), map(itemgetter(0), flat(entries)), map(itemgetter(1), flat(entries))
         tables: list[Any] = nodes if self.kind is _Kind.DICT else list(map(vars, nodes))
         return map(len, tables), flat(tables), flat(map(dict.values, tables))
@@ -189,11 +163,9 @@ class _Batch:
         return self.nodes[bisect_right(self._starts, position) - 1], self._key(self.keys[position])
 
     def slots_holding(self, ids: Any) -> Iterator[tuple[Any, Any, Any]]:
-        """Node, key and value, wherever a mutable node held an object with one of these ids."""
+        """Node, key and value, wherever a node held an object with one of these ids."""
         for position in compress(count(), map(ids.__contains__, map(id, self.members))):
-            node, key = self.slot(position)
-            if not isinstance(node, tuple):
-                yield node, key, self.members[position]
+            yield *self.slot(position), self.members[position]
 
     def changes(self) -> Iterator[tuple[Any, Entries, Entries]]:
         lengths, keys, values = map(list, self._read())
@@ -204,9 +176,9 @@ class _Batch:
         pairs = map(self.values.__getitem__, old), map(values.__getitem__, new)
         other_values = map(any, map(map, repeat(is_not), *pairs))
         for node, run in compress(zip(self.nodes, old), map(or_, other_keys, other_values)):
-            was, now = self._entries(run), contents(node)
+            was, now = self._entries(run), self._contents(node)
             if len(was) != len(now) or not all(
-                k == key and _same(a, b) for (k, a), (key, b) in zip(was, now)
+                k == key and is_same(a, b) for (k, a), (key, b) in zip(was, now)
             ):
                 yield node, was, now
 
@@ -256,16 +228,19 @@ class Snapshot:
     """Everything that can be reached from ``root`` now. Tensors are referred to, not copied.
 
     With a ``base``, it covers that earlier snapshot too, but walks only what has changed there since.
-    A model is large and changes little from call to call. What is inside the ``closed`` objects is left out.
+    A model is large and changes little from call to call. With ``code``, the walk goes on into the functions,
+    classes and hooks that it has met.
 
     Attributes:
         paths: The path of each object, by its id, for ``follow(snapshot.root, path)``.
         tensors: Those that the walk met.
         iterators: Those that the walk met. They can't be restored.
+        rng: The generators that it met, and Python's and NumPy's global ones.
     """
 
-    def __init__(self, root: Any, base: "Snapshot | None" = None, closed: Iterable[Any] = ()) -> None:
+    def __init__(self, root: Any, base: "Snapshot | None" = None, *, code: bool = False) -> None:
         self.root, self._base = root if base is None else base.root_with(root), base
+        self._code: bool = code if base is None else base._code
         #: By id, each object's place in the order of the walk, after those of the base.
         self._numbers: dict[int, int] = {} if base is None else dict(base._numbers)
         self._batches: list[_Batch] = []
@@ -273,7 +248,12 @@ class Snapshot:
         inherited, root_path = len(self._numbers), () if base is None else (1,)
         self.paths = _Paths(self._numbers, inherited, self._batches, {id(root): root_path})
         self._numbers.setdefault(id(root), inherited)
-        self._objects = self._walk([root, *self._changed.values()], set(map(id, closed)))
+        self._objects = [root, *self._changed.values()]
+        self._objects += self._walk(self._objects, _kind)
+        if self._code:
+            types = list(map(type, self._objects))
+            for wanted in map(is_code, types), map(is_, types, repeat(Hooks)):
+                self._objects += self._walk(list(compress(self._objects, wanted)), _kind_in_code)
 
         specials = list(map(_special, map(type, self._objects)))
         found = {
@@ -281,18 +261,20 @@ class Snapshot:
         }
         self.tensors: list[Tensor] = found.get(Tensor, [])
         self.iterators: list[Any] = found.get(Iterator, [])
-        sources = (random, sys.modules.get("numpy.random")) if base is None else base._sources
-        self._sources: list[Any] = [*sources, *found.get(_Opaque, ())]
-        self._sets: list[set[Any]] = [*(() if base is None else base._sets), *found.get(set, ())]
-        self._opaque = [_Opaque.of_sets(self._sets), *filter(None, map(_Opaque.of, self._sources))]
+        self._specials: dict[Any, list[Any]] = {
+            kind: [*(() if base is None else base._specials[kind]), *found.get(kind, ())]
+            for kind in (RNG, set, "ndarray")
+        }
+        self.rng = RNG(self._specials[RNG])
+        self._members = list(map(frozenset, self._specials[set]))  # every module has a set
+        arrays = self._specials["ndarray"]
+        self._arrays = [(x, x.copy()) for x in arrays if x.flags.writeable and x.nbytes <= _MOST_ARRAY_BYTES]
 
-    def _walk(self, level: list[Any], closed: set[int]) -> list[Any]:
+    def _walk(self, level: list[Any], kind_of: Callable[[type], _Kind]) -> list[Any]:
+        """The new objects below ``level``."""
         objects: list[Any] = []
         while level:
-            objects += level
-            if closed:
-                level = list(compress(level, map(not_, map(closed.__contains__, map(id, level)))))
-            kinds, members = list(map(_kind, map(type, level))), []
+            kinds, members = list(map(kind_of, map(type, level))), []
             for kind in sorted({*kinds} - {_Kind.ATOM, _Kind.CLOSED}):
                 self._batches.append(_Batch(kind, list(compress(level, map(is_, kinds, repeat(kind))))))
                 members += self._batches[-1].members
@@ -300,7 +282,7 @@ class Snapshot:
             by_id = dict(zip(map(id, members), members))
             new = list(filterfalse(self._numbers.__contains__, by_id))
             self._numbers.update(zip(new, count(len(self._numbers))))
-            level = list(map(by_id.__getitem__, new))
+            objects += (level := list(map(by_id.__getitem__, new)))
         return objects
 
     @cached_property
@@ -316,7 +298,8 @@ class Snapshot:
             map(self._numbers.get, map(id, self.tensors)),
             map(attrgetter("shape", "dtype", "device.type"), self.tensors),
             map(type, others),
-            (opaque.summary for opaque in self._opaque if opaque.steers),
+            self._members,
+            (saved.tobytes() for _, saved in self._arrays),
         ]
         for batch in self._batches:
             keys, values = batch.flat_contents()
@@ -324,9 +307,10 @@ class Snapshot:
             parts += batch.lengths, keys, map(self._numbers.get, map(id, values)), atoms, map(type, atoms)
         return tuple(map(tuple, parts))
 
-    def holder_of(self, value: Any) -> Any:
-        """A mutable node that held ``value``, if there is one."""
-        return next((node for node, _, _ in self._slots_holding({id(value)})), None)
+    def holders(self, value: Any) -> Iterator[tuple[Any, Any, Any]]:
+        """Node, key and entry, wherever a mutable node held ``value`` or tuples around it."""
+        for node, key, entry in self._slots_holding({id(value)}):
+            yield from self.holders(node) if isinstance(node, tuple) else [(node, key, entry)]
 
     def root_with(self, root: Any) -> Any:
         """Where the paths of a snapshot of ``root`` with this base start."""
@@ -346,18 +330,32 @@ class Snapshot:
     def restore(self) -> None:
         """Put back the contents of every node, and the state of every generator, set and array."""
         self.restore_contents()
-        for opaque in self._opaque:
-            opaque.put(opaque.saved)
+        self.restore_states()
+
+    def restore_states(self) -> None:
+        for node, old in self._refilled():
+            refill(node, old)
+        self.rng.restore()
+
+    def refilled(self) -> list[Any]:
+        """The sets and arrays that have changed since."""
+        return [node for node, _ in self._refilled()]
 
     def opaque_change(self) -> str | None:
         """The type of a set, an array or a generator, other than torch's, that has changed since."""
-        changed = (o for o in self._opaque if o.summarize(o.get()) != o.summary)
-        return next((o.name for o in changed), None)
+        drawn = (source for source, _ in self.rng.changes() if not isinstance(source, torch.Generator))
+        return next((getattr(x, "__name__", type(x).__name__) for x in (*self.refilled(), *drawn)), None)
 
     def substitute(self, replacements: dict[int, Any]) -> None:
         """Put other objects in place of those with the given ids, in every mutable node."""
         for node, key, value in self._slots_holding(replacements):
-            assign(node, key, replacements[id(value)])
+            if not isinstance(node, tuple):
+                store(node, key, replacements[id(value)])
+
+    def _refilled(self) -> list[tuple[Any, Any]]:
+        sets = self._specials[set]
+        arrays = [(x, saved) for x, saved in self._arrays if x.tobytes() != saved.tobytes()]
+        return [*compress(zip(sets, self._members), map(ne, sets, self._members)), *arrays]
 
     def _slots_holding(self, ids: Any) -> Iterator[tuple[Any, Any, Any]]:
         if self._base is not None:
@@ -366,5 +364,5 @@ class Snapshot:
             yield from batch.slots_holding(ids)
 
 
-def _same(a: Any, b: Any) -> bool:
+def is_same(a: Any, b: Any) -> bool:
     return a is b or (isinstance(a, ATOMS) and describe(a) == describe(b))

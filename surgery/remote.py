@@ -11,7 +11,6 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from surgery._rng import generators_of
 from surgery._scopes import setting
 from surgery._torch.compiler import uncompiled
 from surgery._tree import find
@@ -28,6 +27,8 @@ from surgery.rewrite import history
 from surgery.rewrite.edits import Wrap, wrapper_of
 from surgery.rewrite.paths import join, resolve_method
 from surgery.rewrite.plan import Plan
+from surgery.state.effects import Effects
+from surgery.state.watch import Watch, root_of
 
 _running_on: ContextVar[Ranks | None] = ContextVar("running_on", default=None)
 
@@ -86,6 +87,7 @@ class RunOn:
 
     def _run(self, call: Callable[[], Any], inputs: Any) -> Any:
         inside, result, error = self.world.rank in self.ranks, None, None
+        before = Watch(root_of(None, inputs), code=False)
         try:
             with setting(_running_on, self.ranks):
                 result = call() if inside else None
@@ -93,21 +95,21 @@ class RunOn:
             error = raised
         if outline := self._outline_if_pending(result):
             data, forms = outline
-            promised = [Pending(form, self) for form in forms]  # type: ignore[arg-type]
+            promised = [Pending.of(form, self.finish) for form in forms]
             self._promised += promised
             return unpack(Message(data, promised))
 
-        generators = generators_of(inputs)
         with failing_together(self.world):
             if error is not None:
                 raise error
-            message = pack((result, [generator.get_state() for generator in generators])) if inside else None
+            changes = before.all_changes(before.written())
+            recorded = Effects.capture(before, result, changes) if inside else None
+            message = pack(recorded)
         self.finish()
         message = broadcast_message(message, self.ranks[0], self.world)
         if not inside:
-            result, states = unpack(message)
-            for generator, state in zip(generators, states):
-                generator.set_state(state)
+            effects, tensors = unpack(message)
+            return effects.play(before.root, tensors)
         return result
 
     def _outline_if_pending(self, result: Any) -> Outline | None:

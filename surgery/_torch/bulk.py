@@ -64,6 +64,22 @@ def with_forward_hooks(modules: Sequence[nn.Module]) -> list[nn.Module]:
     return list(compress(modules, map(attrgetter("_forward_hooks"), modules)))
 
 
+def hook_tables(modules: Sequence[nn.Module]) -> list[dict[int, Any]]:
+    """For each module, the live tables of its hooks before and after ``forward``."""
+    return list(chain.from_iterable(map(attrgetter("_forward_pre_hooks", "_forward_hooks"), modules)))
+
+
+def training_buffers(modules: Sequence[nn.Module]) -> list[Tensor]:
+    """The persistent buffers of those in training mode."""
+    training = list(filter(attrgetter("training"), modules))
+    return [
+        buffer
+        for module in compress(training, map(attrgetter("_buffers"), training))
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    ]
+
+
 def write_counts(tensors: Sequence[Tensor]) -> list[int]:
     """How often each has been modified in place. None may be an inference tensor."""
     return list(map(attrgetter("_version"), tensors))

@@ -17,49 +17,40 @@ from torch import Tensor, nn
 
 from surgery._rng import generators_of
 from surgery._snapshot import Snapshot
-from surgery._torch import become, make_wrapper, without_torch_function, write_count
+from surgery._torch import become
 from surgery._torch.compiler import uncompiled
 from surgery._tree import find, map_operands
 from surgery.comm.consistency import consistency_check, rng_mark
+from surgery.comm.failure import Failure
 from surgery.comm.group import Group
 from surgery.comm.host import gather_text
 from surgery.comm.objects import Form, Message, broadcast_message, pack, unpack
 from surgery.layers.batch import AXIS, Batch
 from surgery.rewrite.report import PassReport
-from surgery.sharding.dispatch import QUERIES
 from surgery.sharding.region import Boundary, open_regions
-from surgery.sharding.subclass import Proxy
+from surgery.state.placeholder import Placeholder
+from surgery.state.watch import Watch, root_of
 
 _MOST_KINDS = 16
+# So many calls may fill caches before they count as a failure to share the work.
+_WARMING_CALLS = 2
 
 #: A result without its tensors' values.
 Outline = tuple[bytes, tuple[Form, ...]]
 
 
-class Pending(Proxy):
-    """Part of a result that may still be computed elsewhere. Its first use waits for it."""
+class Pending(Placeholder):
+    """Part of a result that may still be computed elsewhere. Its first use calls ``wait``."""
 
-    turns: "TakeTurns"
-    value: Tensor | None
+    wait: Callable[[], None]
 
-    def __new__(cls, form: Form, turns: "TakeTurns") -> "Pending":
-        self = make_wrapper(cls, form.empty("meta"), form.dtype, form.device)
-        self.turns, self.value = turns, None
-        return self
+    @staticmethod
+    def of(form: Form, wait: Callable[[], None]) -> "Pending":
+        return Pending.like(form.empty("meta"), form.device, wait=wait)
 
     @classmethod
-    @uncompiled
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in QUERIES:
-            with without_torch_function():
-                return func(*args, **(kwargs or {}))
-        args, kwargs = map_operands(_arrived, args, kwargs or {})
-        return func(*args, **kwargs)
-
-    @classmethod
-    @uncompiled
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = map_operands(_arrived, args, kwargs or {})
+    def operate(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = map_operands(_arrived, args, kwargs)
         return func(*args, **kwargs)
 
     def fill(self, value: Tensor) -> None:
@@ -67,13 +58,10 @@ class Pending(Proxy):
         with suppress(RuntimeError):  # while it is in use, it goes on standing for its value
             become(self, value.detach())
 
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"Pending(shape={tuple(self.shape)})" if self.value is None else repr(self.value)
-
 
 def _arrived(tensor: Tensor) -> Tensor:
     if isinstance(tensor, Pending) and tensor.value is None:
-        tensor.turns.finish()
+        tensor.wait()
     if not isinstance(tensor, Pending):
         return tensor
     if tensor.value is None:
@@ -109,7 +97,8 @@ class TakeTurns:
     _outlines: dict[Hashable, Outline] = field(default_factory=dict)
     #: Whether a call of that kind is followed by another before its result is used.
     _leads: dict[Hashable, bool] = field(default_factory=dict)
-    _watched_kinds: dict[Hashable, None] = field(default_factory=dict)
+    #: How many calls of that kind in a row have left a trace.
+    _watched_kinds: dict[Hashable, int] = field(default_factory=dict)
     _latest: tuple[Any, Hashable, list[Any]] | None = None
     _open: list[_Turn] = field(default_factory=list)
 
@@ -134,8 +123,10 @@ class TakeTurns:
         can_split = not found or found[0].size(self.batch.dim) > self.within.group.size
         if can_split or torch.is_grad_enabled() or self.model.training or open_regions():
             self.finish()
-            self.report.last_call = "the batch was split" if can_split else "on every rank alike"
-            return method(*args, **kwargs)
+            result = method(*args, **kwargs)  # which reports a batch that can't be split
+            if self.batch.obstacle(args, kwargs) is None:
+                self.report.shared_work("the batch was split")
+            return result
 
         kind = Snapshot((args, kwargs)).signature, torch.is_autocast_enabled(found[0].device.type)
         follows = self._follows(kind, found[0], list(find(Tensor, (args, kwargs))))
@@ -157,9 +148,11 @@ class TakeTurns:
         for owner, (turn, message) in enumerate(zip(turns, messages)):
             if outline_of(message) != turn.outline:
                 self._outlines.clear()
-                reason = unpack(message)
+                rank, reason = self.group.ranks[owner], unpack(message)
+                if isinstance(reason, Failure):
+                    raise reason.error(rank, "its branch of cfg_parallel")
                 reason = reason if isinstance(reason, str) else "its result is not shaped as in earlier calls"
-                raise RuntimeError(f"cfg_parallel ran a call on rank {self.group.ranks[owner]}, but {reason}")
+                raise RuntimeError(f"cfg_parallel ran a call on rank {rank}, but {reason}")
             for pending, tensor in zip(turn.pending, message.tensors):
                 pending.fill(tensor)
 
@@ -186,9 +179,10 @@ class TakeTurns:
     ) -> Any:
         """Make the call on every rank, and learn whether a single one could make the next of its kind."""
         if kind in self._watched_kinds and not follows and not self._leads.get(kind):
-            self.report.last_call = "on every rank alike"  # it comes alone, so watching it would be wasted
+            self.report.shared_no_work("the call has one sample, and no other follows on the same latents")
             return method(*args, **kwargs)
-        _remember(self._watched_kinds, kind, None)
+        traces = self._watched_kinds.get(kind, 0)
+        _remember(self._watched_kinds, kind, traces)
         result, trace = self._watched(method, args, kwargs)
         outline = None
         try:
@@ -198,8 +192,11 @@ class TakeTurns:
         trace = max(gather_text(trace or "", self.everyone))  # a hook may leave a trace on one rank only
         self.report.last_call = "on every rank alike" + (f", because {trace}" if trace else "")
         self._outlines.pop(kind, None)
+        self._watched_kinds[kind] = traces + 1 if trace else 0
         if not trace:
             _remember(self._outlines, kind, outline)
+        elif traces >= _WARMING_CALLS:
+            self.report.shared_no_work(trace)
         return result
 
     def _take_turn(
@@ -214,9 +211,9 @@ class TakeTurns:
                     result, trace = self._watched(partial(self.within, method), args, kwargs)
                 message = pack(f"{trace}, which the other ranks have missed" if trace else result)
             except Exception as error:  # all ranks raise it, when they next meet
-                message = pack(f"it raised {type(error).__name__}: {error}")
+                message = pack(Failure.of(error))
         data, forms = outline = self._outlines[kind]
-        pending = [Pending(form, self) for form in forms]
+        pending = [Pending.of(form, self.finish) for form in forms]
         self._open.append(_Turn(kind, outline, pending, message))
         self.report.last_call = f"branch {len(self._open)} of consecutive calls, on ranks of its own"
         if len(self._open) == self.group.size:
@@ -227,15 +224,19 @@ class TakeTurns:
         self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Any, str | None]:
         """The result of a call, and what else it did, if anything."""
-        state, generators = Snapshot((self.model, args, kwargs)), generators_of((args, kwargs))
-        rng_state, writes = rng_mark(generators), list(map(write_count, state.tensors))
-        # Inference tensors count no writes.
-        copies = [(x, x.clone()) for x in state.tensors if type(x) is Tensor and x.is_inference()]
+        state, generators = Watch(root_of(self.model, (args, kwargs))), generators_of((args, kwargs))
+        rng_state = rng_mark(generators)
+        state.keep_copies([x for x in state.tensors if type(x) is Tensor and x.is_inference()])
         result = method(*args, **kwargs)
-        wrote = writes != list(map(write_count, state.tensors)) or not all(a.equal(b) for a, b in copies)
-        if wrote or next(state.changes(), None) or state.opaque_change():
-            return result, "it changed the model or its arguments"
-        return result, "it drew random numbers" if rng_state != rng_mark(generators) else None
+        if state.written() or state.refilled() or any(state.changes()):
+            return result, "it changed the model, its arguments, or what its functions and hooks refer to"
+        if state.iterators:
+            return (
+                result,
+                f"it can reach a {type(state.iterators[0]).__name__}, whose state can't be compared",
+            )
+        drew = state.rng.changes() or rng_state != rng_mark(generators)
+        return result, "it drew random numbers" if drew else None
 
 
 def _counting_writes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:

@@ -2,8 +2,9 @@
 
 from collections.abc import Container, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import compress, repeat
-from operator import and_, attrgetter, getitem, is_, is_not, itemgetter, not_, setitem
+from operator import and_, attrgetter, is_, is_not, itemgetter, not_, setitem
 from typing import Any, NoReturn
 
 import torch
@@ -11,37 +12,30 @@ from torch import Tensor, nn
 
 from surgery import _tree
 from surgery._meta import dense_like
-from surgery._torch import PARAMETER_FLAG, make_wrapper, tensor_tables, without_torch_function
+from surgery._torch import PARAMETER_FLAG, tensor_tables, without_torch_function
 from surgery._torch.bulk import Slots, detached_leaves, distinct, for_each, modules_in, slots_of
-from surgery._torch.compiler import uncompiled
 from surgery.comm.group import Group
 from surgery.comm.host import gather_numbers
 from surgery.rewrite.paths import join
-from surgery.sharding.dispatch import QUERIES
-from surgery.sharding.subclass import Proxy, ShardedTensor, nesting_of
+from surgery.sharding.subclass import ShardedTensor, nesting_of
 from surgery.sharding.tensor import all_reduced, full_tensor, wrap
 from surgery.sharding.weights import shard_like
+from surgery.state.placeholder import Placeholder
 
 _requires_grad = attrgetter("requires_grad")
 _layout, _local = attrgetter("spec.layout"), attrgetter("local")
 
+#: A table, a name in it, the placed buffer that belongs there, and what a block has assigned.
+Rebound = tuple[dict[str, Any], str, Any, Any]
 
-class Absent(Proxy):
-    """A weight of another stage, which tells only its shape, dtype and device."""
+
+class Absent(Placeholder):
+    """A weight of another stage."""
 
     path: str
 
     @classmethod
-    @uncompiled
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func not in QUERIES:
-            cls.__torch_dispatch__(func, types, args, kwargs)
-        with without_torch_function():
-            return func(*args, **(kwargs or {}))
-
-    @classmethod
-    @uncompiled
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> NoReturn:  # type: ignore[override]
+    def operate(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
         raise RuntimeError(
             f"{next(_tree.find(Absent, (args, kwargs))).path} is used outside its block, on a stage that "
             "does not hold it. Name that block in pipeline_parallel's exclude=."
@@ -93,7 +87,10 @@ class Leaves:
             cache.clear()
             for key, table, name, weight in zip(keys, *sharded):
                 is_absent = self._is_placed(weight) and weight.spec.layout.holders != [self.group.rank]
-                proxy = _absent(weight, join(paths[id(table)], name)) if is_absent else None
+                path = join(paths[id(table)], name)
+                proxy = (
+                    Absent.like(weight, weight.device, weight.requires_grad, path=path) if is_absent else None
+                )
                 cache[key] = _layout(weight), self._is_placed(weight), proxy
         found = list(map(cache.__getitem__, keys))
         return list(map(itemgetter(1), found)), list(map(itemgetter(2), found))
@@ -131,19 +128,37 @@ class Leaves:
                 for_each(Tensor.requires_grad_, map(_local, own), repeat(False))
             for_each(dict.pop, map(vars, map(_local, own)), repeat(PARAMETER_FLAG), repeat(None))
 
-    def adopt_rebound(self) -> None:
-        """A block may assign a new tensor to one of its buffers, which has to stay placed."""
+    def unplaced(self, tensors: list[Tensor]) -> list[Tensor]:
+        """Those that are no weights of this stage alone."""
+        return _without(self._local_ids, tensors) if tensors else []
+
+    def places(self, table: Any, name: Any) -> bool:
+        """Whether that is the slot of one of this stage's weights."""
+        return (id(table), name) in self._own_slots
+
+    @cached_property
+    def _local_ids(self) -> set[int]:
+        return set(map(id, map(_local, self._own.tensors)))
+
+    @cached_property
+    def _own_slots(self) -> set[tuple[int, str]]:
+        return set(zip(map(id, self._own.tables), self._own.names))
+
+    def rebound(self) -> list[Rebound]:
+        """The placed buffers to which a block has assigned new tensors."""
         own = self._own
-        is_rebound = map(is_not, map(getitem, own.tables, own.names), map(_local, own.tensors))
-        for table, name, weight in compress(zip(*own), is_rebound):
-            new, table[name] = table[name], weight.local
+        current = list(map(dict.get, own.tables, own.names))
+        return list(compress(zip(*own, current), map(is_not, current, map(_local, own.tensors))))
+
+    def adopt(self, rebound: Iterable[Rebound]) -> None:
+        """Make the new tensors the buffers' local shards, so that they stay placed."""
+        for table, name, weight, new in rebound:
             if new is None or (new.shape, new.dtype) != (weight.shape, weight.dtype):
                 path = join(_paths_of(self.model).get(id(table), ""), name)
                 raise RuntimeError(f"{path} is placed on a stage, and can't change its shape or dtype")
             with torch.no_grad():
-                weight.local = table[name] = self._stand_ins[id(weight)] = (
-                    full_tensor(new).detach().contiguous()
-                )
+                local = full_tensor(new).detach().contiguous()
+            weight.local = table[name] = self._stand_ins[id(weight)] = local
 
     def drop_gradients(self) -> None:
         for x in compress(stand_ins := self.stand_ins, _have_gradients(stand_ins)):
@@ -201,11 +216,3 @@ def _have_gradients(tensors: list[Tensor]) -> list[bool]:
 def _paths_of(model: nn.Module) -> dict[int, str]:
     """By the id of each table of tensors, the path of its module."""
     return {id(table): path for path, module in model.named_modules() for table in tensor_tables(module)}
-
-
-def _absent(weight: Tensor, path: str) -> Absent:
-    absent = make_wrapper(Absent, weight, weight.dtype, weight.device)
-    absent.path = path
-    with without_torch_function():
-        absent.requires_grad_(weight.requires_grad)
-    return absent

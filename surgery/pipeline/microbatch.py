@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -18,15 +17,15 @@ from torch import Tensor, nn
 
 from surgery import _tree
 from surgery._scopes import setting
-from surgery._torch import forward_hooks, storage_id
-from surgery._torch.bulk import modules_in, with_forward_hooks
+from surgery._torch import storage_id
 from surgery._torch.compiler import uncompiled
+from surgery.comm.failure import Declined
 from surgery.comm.objects import Link, pack, unpack
 from surgery.pipeline.activations import StageActivation
 from surgery.pipeline.leaves import check_reach
-from surgery.pipeline.placement import Stage
+from surgery.pipeline.placement import Placement, Stage
 from surgery.pipeline.replay import ReplayLog, Staged, value_of
-from surgery.pipeline.result import Watch
+from surgery.pipeline.result import CallState
 from surgery.sharding.region import Region, open_regions, regions
 
 current: ContextVar["MicrobatchRun | None"] = ContextVar("pipeline_run", default=None)
@@ -44,12 +43,15 @@ class StagedBlock:
 
     module: nn.Module
     path: str
-    stage: Stage
-    stages: int
+    placement: Placement
+
+    @property
+    def stage(self) -> Stage:
+        return self.placement.stage_of(self.module)
 
     @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.stages == 1:
+        if self.placement.group.size == 1:
             return method(*args, **kwargs)
         if (run := current.get()) is None:
             raise RuntimeError(
@@ -63,18 +65,20 @@ class MicrobatchRun:
     """One micro-batch on this stage. ``down`` leads to the next stage, ``up`` back, and ``turn`` numbers it.
 
     Attributes:
+        called: The blocks that the model has called, as far as this stage got.
         error: What was raised here.
         failed: Whether anything was raised for this micro-batch, as far as this stage has heard.
     """
 
     def __init__(
-        self, down: Link, up: Link, log: ReplayLog, watch: Watch, turn: Region, leaves: Sequence[Tensor]
+        self, down: Link, up: Link, log: ReplayLog, state: CallState, turn: Region, leaves: Sequence[Tensor]
     ) -> None:
         self.stage, self.is_last = down.group.rank, down.group.rank == down.group.size - 1
-        self.log, self._watch, self._leaves = log, watch, leaves
+        self.log, self._state, self._leaves = log, state, leaves
         self._down, self._up = down, up
         self._regions = {"turn": turn}
         self._has_begun = False
+        self.called: list[nn.Module] = []
         self.error: Exception | None = None
         self.failed = False
         self._sent: list[Tensor] | None = None
@@ -92,7 +96,7 @@ class MicrobatchRun:
             except _HandedOn:
                 pass
         if not self._has_begun:  # it failed before the first block
-            self._watch.at_first_block()
+            self._state.at_first_block()
             if self.stage:
                 self._down.receive(self.stage - 1)
         if self._sent is None and not self.is_last:
@@ -137,32 +141,31 @@ class MicrobatchRun:
             args, kwargs = _tree.replace(Staged, value_of, (args, kwargs))
             return method(*args, **kwargs)
         self._begin()
-        if not self.log.is_reading and block.stage.number < self.stage:
-            raise RuntimeError(
-                f"{block.path} is on stage {block.stage.number}, but is called after a block of a later "
-                "stage. Blocks must run in the order in which they are defined: name this one in exclude=."
+        is_repeat = block.module in self.called
+        self.called.append(block.module)
+        if not self.log.is_reading and (stage := block.stage.number) != self.stage:
+            if stage > self.stage:
+                self._hand_on()
+                raise _HandedOn
+            raise (RuntimeError if is_repeat else Declined)(
+                f"{block.path} is on stage {stage}, but is called{' again' * is_repeat} after a block of a "
+                "later stage. Name it in pipeline_parallel's exclude=."
             )
-        if not self.log.is_reading and block.stage.number > self.stage:
-            self._hand_on()
-            raise _HandedOn
-        with self._logging_hooks(block.module):
-            return self.log.call(block.path, method, args, kwargs)
+        return self.log.call(block.path, method, args, kwargs, block.module)
 
     def _begin(self) -> None:
         if self._has_begun:
             return
-        self._watch.at_first_block()
+        self._state.at_first_block()
         self._has_begun, self._regions = True, {**open_regions(), **self._regions}
         if not self.stage:
             return
         if (message := unpack(self._down.receive(self.stage - 1))) is None:
             self.failed = True
             raise _HandedOn
-        entries, activations, unaliased = message
+        handover, activations = message
         self._received = [item.local for item in activations.values() if item.requires_grad]
-        self.log.resume(
-            entries, {n: item.tensor(self._regions) for n, item in activations.items()}, unaliased
-        )
+        self.log.resume(handover, {n: item.tensor(self._regions) for n, item in activations.items()})
 
     def _hand_on(self) -> None:
         if self.log.is_reading:
@@ -179,20 +182,6 @@ class MicrobatchRun:
         self.check(sent)
         memory = {n: storage_id(item.local) for n, item in activations.items() if item.local.numel()}
         users = Counter(memory.values())
-        unaliased = self.log.unaliased | {n for n, storage in memory.items() if users[storage] > 1}
-        self._down.send(pack((self.log.entries, activations, unaliased)), self.stage + 1)
+        unaliased = {n for n, storage in memory.items() if users[storage] > 1}
+        self._down.send(pack((self.log.handover(unaliased), activations)), self.stage + 1)
         self._sent = sent
-
-    @contextmanager
-    def _logging_hooks(self, block: nn.Module) -> Iterator[None]:
-        logs = self.log.records and not self.log.is_reading
-        hooked = with_forward_hooks(modules_in([block])[1:]) if logs else []
-        own = [(forward_hooks(module), dict(forward_hooks(module))) for module in hooked]
-        for module, (table, hooks) in zip(hooked, own):
-            for position, (key, hook) in enumerate(hooks.items()):
-                table[key] = partial(self.log.call_hook, (self.log.modules.index(module), position), hook)
-        try:
-            yield
-        finally:
-            for table, hooks in own:
-                table.update({key: hook for key, hook in hooks.items() if key in table})

@@ -1,22 +1,28 @@
 """The wrapper on a staged model's methods, and the functions for its users."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, NamedTuple, get_args
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
 
 from surgery import _tree
 from surgery._names import unknown
+from surgery._rng import RNG, generators_of
 from surgery._scopes import setting
 from surgery._torch.bulk import apply_to_many
 from surgery._torch.compiler import uncompiled
+from surgery.comm.collectives import widened
 from surgery.comm.consistency import consistency_check
+from surgery.comm.failure import Declined
+from surgery.comm.host import gather_numbers
 from surgery.layers.batch import Batch
+from surgery.pipeline.backup import Backup
 from surgery.pipeline.call import PipelineCall, PipelineSchedule, Stages
+from surgery.pipeline.loss import NoLoss
 from surgery.pipeline.microbatch import StagedBlock, current
 from surgery.pipeline.placement import Stage
 from surgery.rewrite.edits import wrapper_of
@@ -24,8 +30,25 @@ from surgery.rewrite.paths import resolve, resolve_method
 from surgery.sharding.subclass import ShardedTensor
 from surgery.sharding.tensor import full_tensor
 
-# What `pipeline_step` wants done with the call that it makes.
-_training: ContextVar[Callable[[PipelineCall], Tensor] | None] = ContextVar("pipeline_training", default=None)
+
+class _Step(NamedTuple):
+    """What ``pipeline_step`` wants done with the call that it makes."""
+
+    loss_fn: Callable[[Any, Any], Tensor]
+    target: Any
+    schedule: PipelineSchedule
+
+    @property
+    def code(self) -> Any:
+        return getattr(self.loss_fn, "__code__", type(self.loss_fn))
+
+    def loss_of(self, result: Any) -> Tensor:
+        if not isinstance(loss := self.loss_fn(result, self.target), Tensor) or loss.numel() != 1:
+            raise NoLoss(f"loss_fn must return a tensor with one element, not {loss!r}")
+        return loss
+
+
+_training: ContextVar[_Step | None] = ContextVar("pipeline_training", default=None)
 
 
 @dataclass(frozen=True)
@@ -40,21 +63,64 @@ class Runner:
 
     @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        train, group = _training.get(), self.stages.group
-        if current.get() is not None or (group.size == self.stages.microbatches == 1 and train is None):
+        step, group = _training.get(), self.stages.group
+        if current.get() is not None or (group.size == self.stages.microbatches == 1 and step is None):
             return method(*args, **kwargs)
         owner, _ = resolve_method(self.stages.model, self.name)
         with consistency_check(self.name, (args, kwargs), group, owner), setting(_training, None):
-            call = PipelineCall(
-                self.stages, self.batch, method, *_tree.replace(Tensor, full_tensor, (args, kwargs))
+            inputs = _tree.replace(Tensor, full_tensor, (args, kwargs))
+            return (
+                self._in_order(method, inputs, _result) if step is None else self._train(method, inputs, step)
             )
-            if call.leaves.has_meta_shards and group.size > 1:
-                _check_present(self.stages.blocks, (args, kwargs))
-            if train is not None:
-                return train(call)
-            if not call.leaves.tracked:
-                return call.result(call.forward())
-            return call.result(apply_to_many(_Pipelined, call, *call.leaves.tracked))
+
+    def _train(self, method: Callable[..., Any], inputs: Any, step: _Step) -> Tensor:
+        obstacle, rng = None, RNG(generators_of(inputs))
+        if step.code not in self.stages.whole_losses:
+            try:
+                loss: Tensor = self._in_order(
+                    method, inputs, lambda call: call.train(step.loss_of, step.schedule)
+                )
+                return loss
+            except Declined as reason:
+                obstacle = str(reason)
+                rng.restore()
+        (loss := step.loss_of(self._in_order(method, inputs, _result))).backward()
+        if obstacle is not None:
+            self.stages.whole_losses.add(step.code)
+            how = "pipeline_step runs all forward passes first, and then loss_fn on every rank"
+            warnings.warn(f"{how}: {obstacle}", RuntimeWarning, stacklevel=2)
+        return widened(loss.detach()).reshape(())
+
+    def _in_order(self, method: Callable[..., Any], inputs: Any, run: Callable[[PipelineCall], Any]) -> Any:
+        """Make the call. If a method's first finds the blocks out of order, move them and begin again."""
+        placement = self.stages.placement
+        while True:
+            call = PipelineCall(self.stages, self.batch, method, *inputs)
+            if call.leaves.has_meta_shards and placement.group.size > 1:
+                _check_present(placement.blocks, inputs)
+            backup = Backup(self.stages.model, inputs) if placement.may_move(self.name) else None
+            try:
+                result = run(call)
+            except Declined as reason:
+                called = call.order_seen()
+                numbers = [placement.stage_of(block).number for block in called]
+                if numbers == sorted(numbers):
+                    raise
+                if backup is None or not all(map(all, gather_numbers([backup.restore()], placement.group))):
+                    raise RuntimeError(str(reason)) from None
+                placement.follow(called)
+                continue
+            if not call.runs[0].called and placement.group.size > 1:
+                placement.report.shared_no_work("the call ran none of the blocks")
+            else:
+                placement.report.shared_work()
+                placement.settled.add(self.name)
+            return result
+
+
+def _result(call: PipelineCall) -> Any:
+    tracked = call.leaves.tracked
+    return call.result(apply_to_many(_Pipelined, call, *tracked) if tracked else call.forward())
 
 
 def _check_present(blocks: Iterable[nn.Module], inputs: Any) -> None:
@@ -81,8 +147,11 @@ class _Pipelined(torch.autograd.Function):
         return tuple(tensors)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                "pipeline_parallel has no second derivatives, so it can't take create_graph=True"
+            )
         call, ctx.call = ctx.call, None
         if call is None:
             raise RuntimeError("pipeline_parallel can go backward through a call once: add the losses first")
@@ -99,14 +168,16 @@ def pipeline_step(
 ) -> Tensor:
     """Run forward and backward through a model that ``pipeline_parallel`` placed, and return the loss.
 
-    The loss is the mean of the micro-batches' losses, weighted by their sizes. Gradients add to ``.grad``.
+    The loss and the gradients are those of ``loss_fn(model(inputs), target)``. Gradients add to ``.grad``.
     Hooks on ``model`` itself do not run.
 
     Args:
         model: Every rank makes the same call.
         inputs: A tensor, or the positional arguments, or a dict of keyword arguments.
-        target: Anything. The tensors in it are split like the batch.
-        loss_fn: Called on the last stage as ``loss_fn(output, target)`` for each micro-batch.
+        target: Anything.
+        loss_fn: Called on the last stage as ``loss_fn(output, target)`` for each micro-batch, with tensors
+            of the whole batch's shape. If it is no sum of terms for the samples, it gets the whole output
+            on every rank instead, after all forward passes, and a warning says so.
         schedule: ``"1f1b"`` starts each backward as early as it can, so a stage keeps the activations of at
             most as many micro-batches as there are stages. ``"gpipe"`` runs all forwards first.
     """
@@ -117,23 +188,8 @@ def pipeline_step(
     if not torch.is_grad_enabled():
         raise RuntimeError("pipeline_step computes gradients, but autograd is off")
 
-    def train(call: PipelineCall) -> Tensor:
-        def take_rows(x: Tensor, rows: slice) -> Tensor:
-            dim = min(call.batch.dim, x.ndim - 1)
-            return x.narrow(dim, rows.start, rows.stop - rows.start) if x.ndim else x
-
-        for x in _tree.find(Tensor, target):
-            if x.ndim and x.size(min(call.batch.dim, x.ndim - 1)) != call.size:
-                raise ValueError(
-                    f"the batch has {call.size} samples, but a target has shape {tuple(x.shape)}"
-                )
-        return call.train(
-            lambda out, rows: loss_fn(out, _tree.replace(Tensor, lambda x: take_rows(x, rows), target)),
-            schedule,
-        )
-
     args = () if isinstance(inputs, Mapping) else (inputs,) if isinstance(inputs, Tensor) else inputs
-    with setting(_training, train):
+    with setting(_training, _Step(loss_fn, target, schedule)):
         loss: Tensor = model.forward(*args, **(inputs if isinstance(inputs, Mapping) else {}))
     return loss
 

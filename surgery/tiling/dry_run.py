@@ -12,7 +12,7 @@ from surgery._meta import Geometry
 from surgery._snapshot import Path, Snapshot, describe, follow
 from surgery._torch import OpOverload, storage_id, without_dispatch_modes
 from surgery._tree import find, map_operands
-from surgery.tiling.effects import Effects
+from surgery.state.effects import Effects
 from surgery.tiling.phantom import NeedsValues, NotParallel, Origin, Phantom
 from surgery.tiling.schedule import TileSchedule
 from surgery.tiling.tracer import Observed, Tracer
@@ -20,12 +20,24 @@ from surgery.tiling.tracer import Observed, Tracer
 #: Called in place of the per-tile method, with that method and its arguments.
 Handler = Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 
-_HIDDEN = "a tile's tensors are kept outside the model and the arguments, as by a hook or in a closure"
+_HIDDEN = "a tile's tensors are kept where they can't be followed, as in a library's global"
 
 
 def inputs_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Hashable:
     """A quick description of a call, to check that it is the one of the dry run."""
     return tuple(describe(value) for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+
+
+def effects_of(before: Snapshot, result: Any) -> tuple[Effects, list[Tensor]]:
+    """Those of a tile's call. The dry run has no values, so it can't tell what a call leaves in an array."""
+    if kind := before.opaque_change():
+        raise NotParallel(f"a tile's call changes the state of a {kind}, which other ranks can't follow")
+    try:
+        return Effects.capture(before, result)
+    except TypeError as error:
+        raise NotParallel(
+            f"a tile's call leaves something that can't be rebuilt ({error.__cause__})"
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -78,7 +90,7 @@ class TileCall:
 
     def stand_ins(self, index: int) -> list[Tensor]:
         return [
-            Phantom(made.like, made.device, Origin(frozenset([index])))
+            Phantom.like(made.like, made.device, origin=Origin(frozenset([index])))
             if isinstance(made, Blank)
             else _kept(made)
             for made in self.made
@@ -127,15 +139,19 @@ def dry_run(start: Snapshot, run: Callable[[Handler], Any]) -> Script:
             raise
         # The outer method looks at values, as a check on the final video does. If calls
         # follow that point, assembling will meet them and give up.
-        return recorder.script([*recorder.returned, *Snapshot(start.root).tensors], None)
+        return recorder.script([*recorder.returned, *Snapshot(start.root, code=True).tensors], None)
     except (AttributeError, NotImplementedError, TypeError) as error:  # if genuine, it comes again
         raise NotParallel(f"it can't run on shapes alone ({error!r})") from error
     finally:
         torch.set_autocast_cache_enabled(caching)
     shapes = tuple(tensor.shape for tensor in find(Tensor, result))
     tracer = recorder.tracer
-    stateless = not tracer.skipped_random_op and not any(map(tracer.origin_of, Snapshot(start.root).tensors))
-    return replace(recorder.script(Snapshot((start.root, result)).tensors, shapes), skippable=stateless)
+    stateless = not tracer.skipped_random_op and not any(
+        map(tracer.origin_of, Snapshot(start.root, code=True).tensors)
+    )
+    return replace(
+        recorder.script(Snapshot((start.root, result), code=True).tensors, shapes), skippable=stateless
+    )
 
 
 class _DryRun:
@@ -197,7 +213,7 @@ class _DryRun:
         """Run a call and take it back. Returns it with the earlier calls' tensors that it read."""
         inputs = {storage_id(tensor) for tensor in find(Tensor, (args, kwargs))}
         self.tracer.call = observed = Observed(index, inputs)
-        effects, made = Effects.capture(before, method(*args, **kwargs))
+        effects, made = effects_of(before, method(*args, **kwargs))
         self.tracer.call = None
         before.restore_contents()
         kept = tuple(

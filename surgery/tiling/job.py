@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from surgery._digest import digest
-from surgery._rng import generators_of
 from surgery._snapshot import Snapshot
 from surgery._tree import find, replace
+from surgery.comm.failure import raise_together
 from surgery.comm.group import Group
-from surgery.comm.host import gather_numbers, gather_text
 from surgery.layers.conv import AXIS as WIDTH
 from surgery.sharding.region import Exit, plain_tensors, region
+from surgery.state.watch import root_of
 from surgery.tiling import sharing
 from surgery.tiling.dry_run import Handler, Script, dry_run
 from surgery.tiling.phantom import NotParallel, allowing_phantoms
@@ -25,7 +26,6 @@ from surgery.tiling.schedule import TileSchedule
 T = TypeVar("T")
 
 _MOST_SCRIPTS = 16
-_SUCCEEDED, _GAVE_UP, _FAILED = range(3)
 
 
 class _Escape(BaseException):
@@ -117,7 +117,7 @@ class TileJob:
             return assemble(self._start, script, results, self._runner(method, self.args, self.kwargs))
 
     def _snapshot(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Snapshot:
-        return Snapshot((self.model, args, kwargs, generators_of((args, kwargs))))
+        return Snapshot(root_of(self.model, (args, kwargs)), code=True)
 
     def _gradient_sources(self) -> list[Tensor]:
         if not torch.is_grad_enabled():
@@ -155,24 +155,11 @@ class TileJob:
 
     def _together(self, step: Callable[[], T], summary: Callable[[T], str] = lambda _: "") -> T:
         """Run ``step``. If it fails or gives up on any rank, or the summaries differ, all ranks raise."""
+        agree = partial(raise_together, group=self.everyone, during="its tiles", declined=NotParallel)
         try:
             result = step()
         except Exception as error:
-            self._agree(_GAVE_UP if isinstance(error, NotParallel) else _FAILED, "", error)
-            raise
-        self._agree(_SUCCEEDED, summary(result), None)
+            agree(error)
+        if len(set(agree(None, summary=str(digest(summary(result).encode()))))) > 1:
+            raise RuntimeError("the ranks found different tiles; are their tiling settings the same?")
         return result
-
-    def _agree(self, status: int, summary: str, error: Exception | None) -> None:
-        statuses, summaries = zip(*gather_numbers([status, digest(summary.encode())], self.everyone))
-        if (worst := max(statuses)) == _SUCCEEDED:
-            if len(set(summaries)) > 1:
-                raise RuntimeError("the ranks found different tiles; are their tiling settings the same?")
-            return
-        message = f"{type(error).__name__}: {error}" if status == _FAILED else str(error)
-        culprit = statuses.index(worst)
-        message = gather_text(message, self.everyone)[culprit]
-        if worst == _GAVE_UP:
-            raise NotParallel(message) from error
-        if status != _FAILED:
-            raise RuntimeError(f"rank {self.everyone.ranks[culprit]} failed on its tiles with {message}")

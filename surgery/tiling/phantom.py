@@ -6,18 +6,19 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from surgery._meta import infer
 from surgery._scopes import setting
-from surgery._torch import OpOverload, decompose, is_composite, make_wrapper, set_geometry, written_tensors
-from surgery._torch.compiler import Flatten, uncompiled
+from surgery._torch import OpOverload, decompose, is_composite, set_geometry, written_tensors
 from surgery._tree import map_result, operands
+from surgery.comm.failure import Declined
+from surgery.state.placeholder import Placeholder
 
 _allowed = ContextVar("phantoms_allowed", default=False)
 
 
-class NotParallel(RuntimeError):
+class NotParallel(Declined):
     """The calls can't be spread over ranks. The message says why."""
 
 
@@ -38,28 +39,22 @@ class Origin:
     read: bool = False
 
 
-class Phantom(Tensor):
-    """Stands for a result that this rank does not compute. Operations on it give phantoms."""
+class Phantom(Placeholder):
+    """Stands for a result that this rank does not compute. Operators give phantoms for it."""
 
     origin: Origin
-    __tensor_flatten__ = Flatten()
-
-    def __new__(cls, like: Tensor, device: torch.device, origin: Origin) -> "Phantom":
-        self = make_wrapper(cls, like, like.dtype, device)
-        self.origin = origin
-        return self
+    __torch_function__ = nn.Parameter.__torch_function__  # which is none
 
     @classmethod
-    @uncompiled
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def operate(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not _allowed.get():
             raise NotParallel(
-                f"{func} met a placeholder for a tile. vae_tile follows tensors that are kept in the "
-                "model's attributes or passed as arguments, but not in globals or closures"
+                f"{func} met a placeholder for a tile, which was kept where vae_tile can't follow it: "
+                "in a library's global, or in a library's object that a closure or a hook refers to"
             )
         if is_composite(func):
-            return decompose(func, args, kwargs or {})
-        return imagine(func, args, kwargs or {}, Origin())
+            return decompose(func, args, kwargs)
+        return imagine(func, args, kwargs, Origin())
 
     def tolist(self) -> NoReturn:
         raise NeedsValues("tolist")
@@ -69,9 +64,6 @@ class Phantom(Tensor):
 
     def data_ptr(self) -> NoReturn:
         raise NeedsValues("data_ptr")
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"Phantom(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
 
 
 def allowing_phantoms(allowed: bool = True) -> AbstractContextManager[None]:
@@ -92,4 +84,4 @@ def imagine(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], origi
     devices = [tensor.device for tensor in operands(args, kwargs)] or [torch.device("cpu")]
     device = kwargs.get("device") or next((d for d in devices if d.type != "cpu"), devices[0])
     with torch.inference_mode(args[0].is_inference()) if op.is_view else nullcontext():
-        return map_result(lambda like: Phantom(like, device, origin), out)
+        return map_result(lambda like: Phantom.like(like, device, origin=origin), out)

@@ -10,8 +10,8 @@ from surgery._snapshot import Snapshot
 from surgery.layers.conv import AXIS as WIDTH
 from surgery.sharding.region import plain_tensors, region
 from surgery.sharding.tensor import full_tensor
-from surgery.tiling.dry_run import Blank, Handler, Script, TileCall, inputs_of
-from surgery.tiling.effects import Effects
+from surgery.state.effects import Diverged
+from surgery.tiling.dry_run import Blank, Handler, Script, TileCall, effects_of, inputs_of
 from surgery.tiling.phantom import NotParallel, allowing_phantoms
 from surgery.tiling.schedule import TileSchedule
 from surgery.tiling.sharing import in_order_of
@@ -44,7 +44,10 @@ class _Cursor:
 def _skip(call: TileCall, root: Any, tensors: list[Tensor]) -> Any:
     for random_op in call.random_ops:
         random_op.repeat(root)
-    return call.effects.play(root, tensors)
+    try:
+        return call.effects.play(root, tensors)
+    except Diverged as error:
+        raise NotParallel(str(error)) from error
 
 
 def compute(
@@ -60,7 +63,7 @@ def compute(
             return _skip(call, root, call.stand_ins(index))
         before = Snapshot((args, kwargs), start)
         with allowing_phantoms(False), region(WIDTH, schedule.team), plain_tensors(False):
-            effects, made = Effects.capture(before, method(*args, **kwargs))
+            effects, made = effects_of(before, method(*args, **kwargs))
         if effects != call.effects:
             raise NotParallel("what a tile returns or leaves behind depends on tensors' values")
         for position, blank in enumerate(call.made):

@@ -63,7 +63,11 @@ def collect(
             flat = result.as_strided((size,), (1,)).to(device)
         flat = move(flat, source.moving_to(first), everyone)
         like = dense_like(blank.like)
-        yield Phantom(like, device, Origin()) if everyone.rank else flat.as_strided(like.shape, like.stride())
+        yield (
+            Phantom.like(like, device, origin=Origin())
+            if everyone.rank
+            else flat.as_strided(like.shape, like.stride())
+        )
 
 
 def in_order_of(tensor: Tensor, blank: Blank) -> Tensor:

@@ -61,7 +61,7 @@ def test_schedules(schedule, first_stage):
     with pytest.raises((RuntimeError, TypeError), match="one element"):
         pipeline_step(model, x, target, lambda *args: next(losses)(*args), schedule=schedule)
     pipeline_step(model, x, target, F.mse_loss, schedule=schedule)
-    with pytest.raises(ValueError, match="a target has shape"):
+    with pytest.raises(RuntimeError, match="must match the size"), pytest.warns(match="target size"):
         pipeline_step(model, x, target[:2], F.mse_loss)
     assert_same_gradients(model, reference)
 
@@ -169,7 +169,7 @@ def test_what_can_not_be_done_raises_on_every_rank_and_the_next_call_works():
     cases = {
         "needs the whole batch": lambda _, a, b, x: b(a(x) - x.mean(0)),
         "changes its arguments or the model": lambda m, a, b, x: setattr(m, "calls", m.calls + 1) or b(a(x)),
-        "in the order in which they are defined": lambda _, a, b, x: a(b(x)),
+        "called again after a block of a later stage": lambda _, a, b, x: a(b(a(x))),
         "layers.0.0.bias is used outside its block": lambda _, a, b, x: b(a(x)) + a[0].bias,
         "neither a parameter": lambda _, a, b, x: b(a(x * outside)),
         "use_reentrant=False": lambda _, a, b, x: b(checkpoint(torch.sin, a(x), use_reentrant=True)),
@@ -184,6 +184,11 @@ def test_what_can_not_be_done_raises_on_every_rank_and_the_next_call_works():
     model.body = reference.body = lambda _, a, b, x: b(a(x))
     with torch.inference_mode():
         assert_same(model(x), reference(x))
+    with pytest.raises(RuntimeError, match="no second derivatives"):
+        torch.autograd.grad(model(x.requires_grad_()).sum(), x, create_graph=True)
+    model.body = lambda _, a, b, x: a(b(x))
+    with pytest.raises(RuntimeError, match="is on stage 0, but is called after a block of a later"):
+        model(x)
 
 
 @pytest.mark.ranks(2)

@@ -13,11 +13,12 @@ ROOT = Path(__file__).parents[2]
 LAYERS = [
     {"_torch", "_files", "_names", "_scopes", "_stack", "display"},
     {"_meta", "_tree", "_device", "_digest"},
-    {"_rng"},
+    {"_rng", "_code"},
     {"_snapshot", "comm"},
     {"mesh", "launch"},
     {"local", "rewrite"},
     {"sharding", "registry", "fx"},
+    {"state"},
     {"layers", "checkpoint", "_pass_check"},
     {"tiling", "pipeline"},
     {"passes"},

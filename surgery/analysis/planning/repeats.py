@@ -34,8 +34,7 @@ from surgery.rewrite.edits import Wrap
 from surgery.rewrite.paths import join
 from surgery.sharding.region import open_regions
 from surgery.sharding.subclass import ShardedTensor
-from surgery.tiling.effects import Effects
-from surgery.tiling.phantom import NotParallel
+from surgery.state.effects import Effects
 
 
 @dataclass
@@ -128,9 +127,13 @@ class Repeats:
         counts, allocated, traces = self._counts.copy(), self._ledger.count, self._traces(tensors)
         lazy = [at for at, tensor in enumerate(tensors) if _is_lazy(tensor)]
         result = run()
-        if self._counts - counts != record.counts or self._traces(tensors) != traces:
+        if (
+            self._counts - counts != record.counts
+            or self._traces(tensors) != traces
+            or before.opaque_change()
+        ):
             return result
-        with suppress(NotParallel, Indescribable), without_dispatch_modes(), without_any_torch_function():
+        with suppress(TypeError, Indescribable), without_dispatch_modes(), without_any_torch_function():
             effects, made = Effects.capture(before, result)
             sketcher = Sketcher(self._ledger)
             for tensor in tensors:

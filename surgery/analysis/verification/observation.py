@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from surgery._device import default_generators
-from surgery._snapshot import Snapshot
+from surgery._rng import RNG
 from surgery._tree import Attribute, entries, find
 from surgery.analysis.trial import Refusal, Trial, as_module
 from surgery.sharding.tensor import full_tensor
@@ -132,7 +132,7 @@ def _named(name: str, node: Any, around: tuple[int, ...] = ()) -> dict[str, Any]
 def _same_rng(trial: Trial) -> Iterator[None]:
     """Seed the global generators, and give them their own streams back afterwards."""
     generators = default_generators(tensor.device for tensor in trial.tensors())
-    saved = Snapshot(generators)
+    saved = RNG(generators)
     for generator in generators:
         generator.manual_seed(0)
     for source in filter(None, (random, sys.modules.get("numpy.random"))):
