@@ -3,7 +3,7 @@
 import os
 import socket
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -96,6 +96,31 @@ def default_generators(devices: Iterable[torch.device]) -> list[torch.Generator]
         torch.default_generator,
         *(torch.get_device_module(d.type).default_generators[d.index] for d in accelerators),
     ]
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether the device is recording a graph, during which the host must not wait for it."""
+    ask = getattr(torch.get_device_module(device.type), "is_current_stream_capturing", None)
+    return device.type in _BACKENDS and ask is not None and bool(ask())
+
+
+class HostCopies:
+    """Copies of tensors on the host, which hold their values after ``wait``. Host tensors are not copied.
+
+    That waits only for the work that was queued before them, so a device with later work does not run dry.
+    """
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self.tensors = [x if x.is_cpu else x.to("cpu", non_blocking=True) for x in tensors]
+        self._events = []
+        for device in {x.device for x in tensors if not x.is_cpu}:
+            module = torch.get_device_module(device.type)
+            self._events.append(module.Event())
+            self._events[-1].record(module.current_stream(device))
+
+    def wait(self) -> None:
+        while self._events:
+            self._events.pop().synchronize()
 
 
 def synchronize(device: torch.device) -> None:

@@ -1,7 +1,8 @@
 """Checking that all ranks ask ``apply_passes`` for the same thing, before any of them starts on it."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,9 +10,10 @@ from torch import nn
 
 from surgery._digest import digest
 from surgery._tree import ATOMS
-from surgery.comm.consistency import check_equal, first_message_of
+from surgery.comm.comparison import check_alike, check_equal
 from surgery.comm.descriptions import weight_forms, weight_values
 from surgery.comm.group import Ranks
+from surgery.comm.session import Session, first_message_of
 from surgery.comm.simulation import simulation
 from surgery.comm.world import position, settings
 from surgery.mesh.mesh import Mesh
@@ -21,12 +23,14 @@ from surgery.registry.names import name_of
 from surgery.rewrite.matching import Selectors, select
 
 
-def check_same_passes(
+@contextmanager
+def same_passes(
     passes: Mapping[str, Sequence[Pass]], mesh: Mesh | Topology, axes: Collection[str]
-) -> Ranks:
-    """The ranks that have made this call together. Passes that spread nothing need no other rank."""
+) -> Iterator[Ranks]:
+    """Gives the ranks that have made this call together. Passes that spread nothing need no other rank."""
     if not axes or simulation() or (isinstance(mesh, Mesh) and len(mesh.partition(*axes)[0]) == 1):
-        return (position()[0],)
+        yield (position()[0],)
+        return
     # A DeviceMesh has its process groups already, so the ranks along its other axes need not take part.
     given = mesh if isinstance(mesh, Mesh) and mesh.given_groups else Mesh.of(None)
     ranks = tuple(sorted(next(part for part in given.partition(*axes) if position()[0] in part)))
@@ -35,9 +39,10 @@ def check_same_passes(
         f"apply_passes({names[''] if [*names] == [''] else names}) on {mesh}"
         + ", debugging" * settings().debug
     )
-    with first_message_of("apply_passes", ranks):
-        check_equal({"what they call": call}, ranks)
-    return ranks
+    with Session.of(ranks).queue.admitted("apply_passes"):
+        with first_message_of("apply_passes", ranks):
+            check_equal({"what they call": call}, ranks)
+        yield ranks
 
 
 def check_same_model(
@@ -51,9 +56,9 @@ def check_same_model(
     for index, instance in enumerate(passes):
         for name, text in _options(instance, model).items():
             descriptions[f"the option {name} of {name_of(instance)} (pass {index + 1})"] = text
-    if settings().debug:  # once weights are split, they can't be compared
-        descriptions |= weight_values(model, next((team for team in teams if position()[0] in team), ranks))
     check_equal(descriptions, ranks, teams=teams)
+    if settings().debug:
+        check_alike(weight_values(model, samples=False), ranks, teams=teams, exactly=True, if_present=True)
 
 
 def _options(instance: Pass, model: nn.Module) -> dict[str, str]:

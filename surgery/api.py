@@ -10,7 +10,9 @@ from typing import Any, TypeVar
 from torch import nn
 
 from surgery._callers import record_callers
-from surgery._pass_check import check_same_model, check_same_passes
+from surgery._pass_check import check_same_model, same_passes
+from surgery.comm.group import Ranks
+from surgery.comm.weights import splitting
 from surgery.mesh.automatic import automatic_mesh, collide, extended_mesh
 from surgery.mesh.mesh import Mesh, MeshLike
 from surgery.mesh.topology import Topology, mesh_for
@@ -21,6 +23,7 @@ from surgery.remote import apply_apart
 from surgery.rewrite import history, paths
 from surgery.rewrite.plan import Plan
 from surgery.rewrite.summary import Report
+from surgery.sharding.weights import Split
 
 T = TypeVar("T")
 Passes = PassLike | Sequence[PassLike]
@@ -53,8 +56,20 @@ def apply_passes(
     instances = {path: resolve(items) for path, items in by_path.items()}
     axes = dict.fromkeys(axis for listed in instances.values() for item in listed for axis in item.axes)
     given = mesh if isinstance(mesh, Topology) else Mesh.of(mesh, axes)
-    everyone = check_same_passes(instances, _earlier_mesh(targets.values()) if mesh is None else given, axes)
+    with same_passes(instances, _earlier_mesh(targets.values()) if mesh is None else given, axes) as everyone:
+        _apply_all(model, targets, instances, given, strict, everyone)
+    history.remember_parts(model, targets)
+    return model
 
+
+def _apply_all(
+    model: Any,
+    targets: Mapping[str, nn.Module],
+    instances: Mapping[str, list[Pass]],
+    given: Mesh | Topology,
+    strict: bool,
+    everyone: Ranks,
+) -> None:
     steps: list[history.Step] = []
     try:
         for path, target in targets.items():
@@ -75,8 +90,6 @@ def apply_passes(
         for step in reversed(steps):
             step.revert()
         raise
-    history.remember_parts(model, targets)
-    return model
 
 
 def undo(model: T) -> T:
@@ -178,4 +191,5 @@ def _apply(model: nn.Module, instance: Pass, mesh: Mesh, strict: bool) -> histor
     if not plan.edits:
         details = "".join(f"\n  {line}" for line in plan.report.details())
         raise ValueError(f"{name} matched nothing in {type(model).__name__}{details}")
-    return history.commit(plan, instance)
+    with splitting((edit.module, edit.name) for edit in plan.edits if isinstance(edit, Split)):
+        return history.commit(plan, instance)

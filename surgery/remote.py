@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from surgery._scopes import setting
 from surgery._torch.compiler import uncompiled
 from surgery._tree import find
-from surgery.comm.consistency import consistency_check
+from surgery.comm.consistency import Check, consistency_check, finish_check
 from surgery.comm.failure import failing_together
 from surgery.comm.group import Group, Ranks
 from surgery.comm.objects import Link, Message, broadcast_message, broadcast_tree, pack, unpack
@@ -64,16 +64,19 @@ class RunOn:
             pending.detach()  # any use waits for it, and all ranks have to take part in that
         # A handshake would wait for the branch that is still running.
         with (
-            nullcontext()
+            nullcontext(Check())
             if self._promised
             else consistency_check(self.name, (args, kwargs), self.world, None)
-        ):
+        ) as check:
             tensors = chain(self.model.parameters(), find(Tensor, (args, kwargs)))
             if torch.is_grad_enabled() and tracks_grad(*tensors):
                 raise RuntimeError(
                     f"no gradient passes to ranks that are set apart: call {self.name} under torch.no_grad()"
                 )
-            return self._run(partial(method, *args, **kwargs), (args, kwargs))
+            result = self._run(partial(method, *args, **kwargs), (args, kwargs))
+            if self._promised:
+                check.postpone()
+            return result
 
     def finish(self) -> None:
         """Give the pending tensors their values."""
@@ -82,6 +85,7 @@ class RunOn:
             return
         with failing_together(self.world):
             values = [tensor.detach() for tensor in awaited]
+        finish_check(self.name, self.world, None)
         for pending, value in zip(promised, broadcast_tree(values, self.ranks[0], self.world)):
             pending.fill(value)
 

@@ -52,6 +52,11 @@ HOOK_ATTRIBUTES = frozenset(name for name in vars(nn.Module()) if "hook" in name
 #: The attributes in which a module keeps its parameters, buffers and children.
 MEMBER_ATTRIBUTES = ("_parameters", "_buffers", "_non_persistent_buffers_set", "_modules")
 
+#: The attribute whose value, if a module has one, is called in place of the module and its hooks.
+CALL_OVERRIDE = "_compiled_call_impl"
+#: What runs when a module is called otherwise.
+MODULE_CALL = nn.Module._call_impl.__code__
+
 #: The attribute that makes a tensor subclass count as an ``nn.Parameter``.
 PARAMETER_FLAG = "_is_param"
 

@@ -60,6 +60,16 @@ def slots_of(modules: Sequence[nn.Module], parameters: bool = True) -> Slots:
     return slots.where(map(is_not, slots.tensors, repeat(None)))
 
 
+def parameters_of(modules: Sequence[nn.Module]) -> list[Tensor]:
+    """The modules' own."""
+    values = list(
+        chain.from_iterable(
+            map(methodcaller("values"), filter(None, map(attrgetter("_parameters"), modules)))
+        )
+    )
+    return list(compress(values, map(is_not, values, repeat(None))))
+
+
 def with_forward_hooks(modules: Sequence[nn.Module]) -> list[nn.Module]:
     return list(compress(modules, map(attrgetter("_forward_hooks"), modules)))
 

@@ -1,26 +1,27 @@
-"""Making sure that the ranks are about to do the same thing, with the same random numbers."""
+"""Making sure that the ranks are about to do the same thing, with the same values and random numbers."""
 
-import json
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from surgery._device import default_generators
-from surgery._digest import digest
-from surgery._names import by_ranks
-from surgery._rng import rng_digest
 from surgery._scopes import setting
+from surgery._torch import backward_id
+from surgery._torch.transforms import refuse_transforms
 from surgery._tree import find
-from surgery.comm.descriptions import call_text, input_values, weight_values
+from surgery.comm.comparison import check_equal
+from surgery.comm.generators import generator_classes, is_source, rng_mark
 from surgery.comm.group import Group, Ranks
-from surgery.comm.host import HostGroup, Topic, all_equal, gather_bytes
-from surgery.comm.waiting import PeerLost
-from surgery.comm.world import has_peers, position, settings
+from surgery.comm.session import MethodCall, Session
+from surgery.comm.world import has_peers, settings
+
+__all__ = ["CALLERS", "Callers", "check_equal", "consistency_check", "finish_check", "one_thread", "rng_mark"]
+
+T = TypeVar("T")
 
 #: The attribute in which an object keeps a ``Callers`` for each of its methods that several passes spread.
 CALLERS = "_surgery_callers"
@@ -36,21 +37,41 @@ class Callers(NamedTuple):
 
 class _OpenCheck(NamedTuple):
     ranks: frozenset[int]
-    generators: Sequence[torch.Generator]
+    generators: Sequence[Any]
+    has_model: bool
 
-    def covers(self, group: Group, generators: Sequence[torch.Generator]) -> bool:
-        return self.ranks.issuperset(group.ranks) and {*map(id, generators)} <= {*map(id, self.generators)}
+    def covers(self, group: Group, generators: Sequence[Any], owner: Any) -> bool:
+        return (
+            self.ranks.issuperset(group.ranks)
+            and {*map(id, generators)} <= {*map(id, self.generators)}
+            and (self.has_model or not isinstance(owner, nn.Module))
+        )
 
 
 _open: ContextVar[_OpenCheck | None] = ContextVar("consistency_check", default=None)
-# Counts the calls that used the first rank's RNG state, after which this rank got its own back.
-_hidden_rng_uses = Counter[str]()
+
+
+class Check:
+    """What a call tells its consistency check."""
+
+    def __init__(self, session: Session | None = None) -> None:
+        self._session, self.is_postponed = session, False
+
+    def returning(self, result: T) -> T:
+        """Pass a result that may have a gradient through this, so that other threads keep clear of that."""
+        if self._session is not None and torch.is_grad_enabled() and backward_id() == -1:
+            self._session.watch(result)
+        return result
+
+    def postpone(self) -> None:
+        """Some ranks return early, so none may wait at the end. Call ``finish_check`` as they meet."""
+        self.is_postponed = True
 
 
 @contextmanager
 def consistency_check(
     name: str, inputs: tuple[Any, Any], group: Group, owner: Any, *, one_branch: bool = False
-) -> Iterator[None]:
+) -> Iterator[Check]:
     """Check that the ranks of ``group`` make the same call, and give them the same RNG state inside.
 
     The outermost check covers all the method's ``Callers``, so those inside it send nothing.
@@ -58,75 +79,57 @@ def consistency_check(
     Args:
         name: The dotted path of the method.
         inputs: Its positional and its keyword arguments.
-        owner: The object that has the method. If it is a module, debugging compares its weights.
+        owner: The object that has the method. If it is a module, its weights and modes are compared.
         one_branch: Leave out the ranks that run other branches of guidance, which are not making this call.
     """
+    refuse_transforms(name)
     if (group.size == 1 and not one_branch) or not has_peers():
-        yield
+        yield Check()
         return
-    job, outer = settings(), _open.get()
-    found = list(find((Tensor, torch.Generator), inputs))
+    outer = _open.get()
+    found = list(find((Tensor, *generator_classes()), inputs))
     tensors = [x for x in found if isinstance(x, Tensor)]
+    given = [x for x in found if is_source(x)]
     devices = dict.fromkeys(tensor.device for tensor in tensors)
-    given = [x for x in found if not isinstance(x, Tensor)]
-    generators = [*default_generators(devices), *given]
-    if outer is not None and outer.covers(group, generators) and not job.debug:
-        yield
+    defaults = default_generators(devices)
+    if outer is not None and outer.covers(group, [*defaults, *given], owner):
+        yield Check()
         return
 
-    job.note_devices(devices)
+    settings().note_devices(devices)
     ranks = group.ranks if outer is not None else _callers(name, group, owner, one_branch)
-    call = call_text(name, tensors, given) + ", debugging" * job.debug + ", float32 sums" * job.float32_sums
-    with first_message_of(name, ranks):
-        states = compare_call(call, rng_digest(generators), ranks)
-    if job.debug:
-        weights = weight_values(owner, group.ranks) if isinstance(owner, nn.Module) else {}
-        check_equal(input_values(name, *inputs, group.ranks) | weights, ranks, teams=_teams(group, ranks))
-    with (
-        setting(_open, _OpenCheck(frozenset(ranks), generators)),
-        _first_ranks_rng(generators, states, ranks),
-    ):
-        yield
+    session = Session.of(ranks) if len(ranks) > 1 else None
+    check = Check(session)
+    opened = _OpenCheck(frozenset(ranks), [*defaults, *given], isinstance(owner, nn.Module))
+    if session is None:
+        with setting(_open, opened):
+            yield check
+        return
+    with session.queue.admitted(name, owner) if outer is None else nullcontext():
+        with session.begin(MethodCall(name, inputs, owner, tensors, given, defaults)), setting(_open, opened):
+            try:
+                yield check
+            except BaseException:
+                session.abandon()
+                raise
+        session.queue.is_kept = check.is_postponed
+        if not check.is_postponed:
+            session.finish()
 
 
-def compare_call(call: str, rng_state: int, ranks: Ranks) -> Sequence[int] | None:
-    """The handshake of a consistency check. It returns each rank's ``rng_state``, if these differ."""
-    if len(ranks) == 1:
-        return None
-    calls, states = HostGroup.of(ranks).handshake(Topic.CONSISTENCY_CHECK, digest(call.encode()), rng_state)
-    if not all_equal(calls):
-        check_equal({"what they call": call}, ranks)
-    return None if all_equal(states) else states
+def finish_check(name: str, group: Group, owner: Any) -> None:
+    """End the check of a call that was postponed, if there is one. All of its ranks call this."""
+    if group.size > 1 and has_peers():
+        session = Session.of(_callers(name, group, owner, False))
+        session.queue.is_kept = False
+        session.finish()
 
 
-@contextmanager
-def first_message_of(name: str, ranks: Ranks) -> Iterator[None]:
-    """Goes round the first message of a call, which is lost if a rank does not make that call."""
-    try:
-        yield
-    except PeerLost as error:
-        raise PeerLost(
-            f"rank {position()[0]} called {name}, but not all of ranks {list(ranks)} did. "
-            f"Every rank must make the same calls.\n{error}"
-        ) from error.__cause__
-
-
-def check_equal(texts: Mapping[str, str], ranks: Ranks, *, teams: Sequence[Ranks] | None = None) -> None:
-    """Raise on all ``ranks`` unless they have the same ``texts``, and name the first difference.
-
-    The keys say what the texts are about. With ``teams``, only the ranks within each have to agree.
-    """
-    own = json.dumps(texts, sort_keys=True).encode()
-    checksums = dict(zip(ranks, gather_bytes(Topic.TEXT, str(digest(own)).encode(), ranks)))
-    for team in [ranks] if teams is None else teams:
-        if len({checksums[rank] for rank in team}) > 1:
-            everyone = dict(zip(ranks, gather_bytes(Topic.TEXT, json.dumps(texts).encode(), ranks)))
-            raise RuntimeError(_difference({rank: json.loads(everyone[rank]) for rank in team}))
-
-
-def rng_mark(generators: Sequence[torch.Generator]) -> tuple[int, int]:
-    """Changes with any use of the generators, also with one that a consistency check has taken back."""
-    return rng_digest(generators), _hidden_rng_uses["calls"]
+def one_thread(name: str, group: Group, owner: Any) -> AbstractContextManager[None]:
+    """Keep other threads' calls waiting, for work that begins before its consistency check or has none."""
+    if group.size == 1 or not has_peers() or _open.get() is not None:
+        return nullcontext()
+    return Session.of(_callers(name, group, owner, False)).queue.admitted(name, owner)
 
 
 def _callers(name: str, group: Group, owner: Any, one_branch: bool) -> Ranks:
@@ -134,40 +137,3 @@ def _callers(name: str, group: Group, owner: Any, one_branch: bool) -> Ranks:
         return group.ranks
     ranks: Ranks = callers.branch if one_branch else callers.ranks
     return ranks if set(ranks).issuperset(group.ranks) else group.ranks
-
-
-def _teams(group: Group, ranks: Ranks) -> list[Ranks]:
-    """The counterparts of ``group`` on all ``ranks``."""
-    gathered = gather_bytes(Topic.TEXT, json.dumps(group.ranks).encode(), ranks)
-    return [tuple(json.loads(team)) for team in dict.fromkeys(gathered)]
-
-
-@contextmanager
-def _first_ranks_rng(
-    generators: Sequence[torch.Generator], states: Sequence[int] | None, ranks: Ranks
-) -> Iterator[None]:
-    """Inside, all ranks continue from the first one's state. Those that had another get it back."""
-    if states is None:
-        yield
-        return
-    host, own = HostGroup.of(ranks), [generator.get_state() for generator in generators]
-    firsts = host.broadcast(torch.cat(own), 0).split([len(state) for state in own])
-    if states[host.rank] == states[0]:
-        yield
-        return
-    for generator, state in zip(generators, firsts):
-        generator.set_state(state.clone())
-    try:
-        yield
-    finally:
-        _hidden_rng_uses["calls"] += rng_digest(generators) != states[0]
-        for generator, state in zip(generators, own):
-            generator.set_state(state)
-
-
-def _difference(texts: Mapping[int, Mapping[str, str]]) -> str:
-    subjects = dict.fromkeys(subject for own in texts.values() for subject in own)
-    first, *others = (s for s in subjects if len({own.get(s) for own in texts.values()}) > 1)
-    lines = by_ranks((rank, own.get(first, "has no such thing")) for rank, own in texts.items())
-    more = f" (and on {len(others)} more)" if others else ""
-    return "\n  ".join([f"the ranks disagree on {first}{more}:", *lines])

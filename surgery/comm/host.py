@@ -28,6 +28,11 @@ class Topic(IntEnum):
     CONSISTENCY_CHECK = 1
     NUMBERS = 2
     TEXT = 3
+    VALUES = 4
+
+
+#: The numbers in a handshake, with its topic.
+_WIDTH = 10
 
 
 class HostGroup:
@@ -48,8 +53,8 @@ class HostGroup:
             group = made[ranks] = HostGroup(ranks)
         return group
 
-    def handshake(self, topic: Topic, first: int, second: int) -> "tuple[array[int], array[int]]":
-        """Each rank's ``first`` and each rank's ``second`` number, in one collective.
+    def handshake(self, topic: Topic, *numbers: int) -> "list[array[int]]":
+        """For each of the ``numbers``, what every rank has given. It is one collective.
 
         gloo pairs whatever messages come next, and a wrong length aborts the process. So every exchange
         opens with one of these, which all have one length. An all-to-all takes a single hop, where gloo's
@@ -57,19 +62,20 @@ class HostGroup:
         """
         if self._fault:
             raise PeerLost(self._fault)
-        outbox, inbox = array("q", (topic, first, second)) * self.size, array("q", (0, 0, 0)) * self.size
+        outbox = array("q", (topic, *numbers) + (0,) * (_WIDTH - 1 - len(numbers))) * self.size
+        inbox = array("q", (0,)) * (_WIDTH * self.size)
         try:
             self._all_to_all(inbox, outbox, [], [])
         except RuntimeError as error:
-            silent = [rank for rank, heard in zip(self.ranks, inbox[::3]) if not heard]
+            silent = [rank for rank, heard in zip(self.ranks, inbox[::_WIDTH]) if not heard]
             others = [rank for rank in silent if rank != self.ranks[self.rank]]
             raise peer_lost(others or self.ranks, "a handshake", error) from error
-        if not all_equal(topics := inbox[::3]):
+        if not all_equal(topics := inbox[::_WIDTH]):
             names = (Topic(value).name.lower().replace("_", " ") for value in topics)
             lines = by_ranks(zip(self.ranks, names))
             self._fault = "\n  ".join(["the ranks are out of step, so restart the job. They sent:", *lines])
             raise PeerLost(self._fault)
-        return inbox[1::3], inbox[2::3]
+        return [inbox[index::_WIDTH] for index in range(1, len(numbers) + 1)]
 
     def all_gather(self, topic: Topic, data: bytes) -> list[bytes]:
         """Each rank's ``data``, of any length. If all have the same, it is not sent."""

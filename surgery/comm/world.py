@@ -42,6 +42,7 @@ class Settings:
     #: By type, the accelerators that this rank has been seen to work on.
     seen_devices: dict[str, torch.device] = field(default_factory=dict)
     timeout: timedelta | None = None
+    check_values: bool = True
     debug: bool = False
     float32_sums: bool = False
     #: The passes' process groups, by channel and partition.
@@ -50,6 +51,8 @@ class Settings:
     lent_groups: dict[tuple[int, ...], "dist.ProcessGroup"] = field(default_factory=dict)
     #: The connections between hosts, by their ranks.
     host_groups: dict[tuple[int, ...], Any] = field(default_factory=dict)
+    #: What the consistency checks remember, by their ranks.
+    sessions: dict[tuple[int, ...], Any] = field(default_factory=dict)
 
     def note_devices(self, devices: Iterable[torch.device]) -> None:
         self.seen_devices.update((device.type, device) for device in devices if device.index is not None)
@@ -67,6 +70,7 @@ def init(
     device: torch.device | str | None = None,
     backend: str | None = None,
     timeout: float | timedelta | None = None,
+    check_values: bool | None = None,
     debug: bool | None = None,
     float32_sums: bool | None = None,
 ) -> torch.device:
@@ -86,11 +90,13 @@ def init(
         backend: Default: NCCL for CUDA, HCCL for NPU, gloo for the host.
         timeout: How long a collective waits for the other ranks; a number is in seconds. In a job that
             is joined already, it is set on the passes' own process groups.
-        debug: Have ``apply_passes`` and each call compare the values of the ranks' weights and inputs.
+        check_values: Refuse a call if the ranks' inputs or weights differ by more than rounding. Default: on.
+        debug: Compare them bit for bit, and all of the weights in ``apply_passes`` and in each call.
         float32_sums: Sum half-precision tensors over the ranks in float32, at twice the bytes.
     """
     timeout = None if timeout is None else as_timeout(timeout)
-    for name, flag in ("debug", debug), ("float32_sums", float32_sums):
+    flags = {"check_values": check_values, "debug": debug, "float32_sums": float32_sums}
+    for name, flag in flags.items():
         if not isinstance(flag, bool | None):
             raise TypeError(f"{name} must be True or False, not {flag!r}")
     if is_joined():
@@ -117,10 +123,7 @@ def init(
                 group.set_timeout(timeout)
             except RuntimeError as error:
                 warnings.warn(f"a process group that exists already keeps its timeout: {error}", stacklevel=2)
-    if debug is not None:
-        current.debug = debug
-    if float32_sums is not None:
-        current.float32_sums = float32_sums
+    vars(current).update((name, flag) for name, flag in flags.items() if flag is not None)
     return chosen
 
 

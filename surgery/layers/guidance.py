@@ -20,7 +20,7 @@ from surgery._snapshot import Snapshot
 from surgery._torch import become
 from surgery._torch.compiler import uncompiled
 from surgery._tree import find, map_operands
-from surgery.comm.consistency import consistency_check, rng_mark
+from surgery.comm.consistency import consistency_check, finish_check, one_thread, rng_mark
 from surgery.comm.failure import Failure
 from surgery.comm.group import Group
 from surgery.comm.host import gather_text
@@ -116,6 +116,10 @@ class TakeTurns:
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.group.size == 1 or AXIS in open_regions():
             return method(*args, **kwargs)
+        with one_thread(self.within.name, self.everyone, self.model):
+            return self._call(method, args, kwargs)
+
+    def _call(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if next(find(Pending, (args, kwargs)), None) is not None:
             args, kwargs = map_operands(_arrived, args, kwargs)
             self.finish()
@@ -134,9 +138,10 @@ class TakeTurns:
             self.finish(early=not follows)
         if self._open:  # a check with the ranks of the earlier turns would wait for them
             return self._take_turn(kind, method, args, kwargs)
-        with consistency_check(self.within.name, (args, kwargs), self.everyone, self.model):
+        with consistency_check(self.within.name, (args, kwargs), self.everyone, self.model) as check:
             if follows or not (self._leads.get(kind) and kind in self._outlines):
                 return self._together(kind, method, args, kwargs, follows)
+            check.postpone()
             return self._take_turn(kind, method, args, kwargs)
 
     def finish(self, early: bool = True) -> None:
@@ -145,6 +150,8 @@ class TakeTurns:
         if early and len(turns) == 1:
             self._leads[turns[0].kind] = False
         messages = [broadcast_message(turn.message, owner, self.group) for owner, turn in enumerate(turns)]
+        if turns:
+            finish_check(self.within.name, self.everyone, self.model)
         for owner, (turn, message) in enumerate(zip(turns, messages)):
             if outline_of(message) != turn.outline:
                 self._outlines.clear()

@@ -67,11 +67,11 @@ class Runner:
         if current.get() is not None or (group.size == self.stages.microbatches == 1 and step is None):
             return method(*args, **kwargs)
         owner, _ = resolve_method(self.stages.model, self.name)
-        with consistency_check(self.name, (args, kwargs), group, owner), setting(_training, None):
+        with consistency_check(self.name, (args, kwargs), group, owner) as check, setting(_training, None):
             inputs = _tree.replace(Tensor, full_tensor, (args, kwargs))
-            return (
-                self._in_order(method, inputs, _result) if step is None else self._train(method, inputs, step)
-            )
+            if step is not None:
+                return self._train(method, inputs, step)
+            return check.returning(self._in_order(method, inputs, _result))
 
     def _train(self, method: Callable[..., Any], inputs: Any, step: _Step) -> Tensor:
         obstacle, rng = None, RNG(generators_of(inputs))

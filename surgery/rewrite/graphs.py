@@ -10,6 +10,7 @@ from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from surgery._snapshot import Snapshot
 from surgery._torch import has_hooks, write_count
+from surgery._torch.transforms import active_transform
 from surgery._tree import map_operands
 from surgery.rewrite.paths import join, resolve
 from surgery.rewrite.plan import Plan
@@ -103,6 +104,8 @@ class _GraphForward:
             tensors.append(tensor)
             return Tensor, next(index for index, other in enumerate(tensors) if other is tensor)
 
+        if active_transform():  # a rewritten graph may have kernels that it does not take
+            return method(*args, **kwargs)
         if not all(map(is_traceable, (*args, *kwargs.values()))):
             self.skipped[self.path] = (
                 "in some calls an argument is not a tensor, a constant or a tuple of these"

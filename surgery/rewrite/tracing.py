@@ -1,24 +1,28 @@
-"""Tracing one module's own ``forward``, and refusing where the graph would differ from the code."""
+"""Tracing one module's own ``forward``, and refusing where the graph would differ from the code.
 
-import builtins
+Nothing is patched: what watches the code is local to the thread, and the code runs on a copy of the module.
+"""
+
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from itertools import count
+from itertools import chain, count
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.proxy import TraceError
+from torch.fx.proxy import Attribute, TraceError
 
 from surgery._device import accelerator_type
 from surgery._snapshot import Snapshot
-from surgery._tree import ATOMS, map_operands
+from surgery._torch import MODULE_CALL, TorchDispatchMode
+from surgery._tree import ATOMS, map_operands, operands
+from surgery.rewrite.twins import Twins
 
 __all__ = ["TraceError"]
-
-_isinstance = isinstance
 
 
 class Holder(nn.Module):
@@ -47,29 +51,27 @@ def trace_graph(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     if not all(map(is_traceable, (*args, *kwargs.values()))):
         raise TraceError("an argument is not a tensor, a constant or a tuple of these")
 
-    class Call(Holder):
-        def forward(self, tensors: Any) -> Any:
-            positions, proxies = count(), dict[int, Any]()
-            traced_args, traced_kwargs = map_operands(
-                lambda tensor: proxies.setdefault(id(tensor), tensors[next(positions)]), args, kwargs
-            )
-            return type(module).forward(module, *traced_args, **traced_kwargs)
-
-    before, rng_state = Snapshot((module, torch.default_generator)), torch.get_rng_state()
+    tracer = _Tracer(Holder(module))
+    twin, tensors = tracer.twins.of(module), tracer.create_proxy("placeholder", "tensors", (), {})
+    positions, proxies = count(), dict[int, Any]()
+    traced_args, traced_kwargs = map_operands(
+        lambda tensor: proxies.setdefault(id(tensor), tensors[next(positions)]), args, kwargs
+    )
+    forward, before = tracer.twins.function(type(module).forward), Snapshot(twin)
     try:
-        with _type_checks_answered():
-            graph = _Tracer().trace(Call(module))
+        with _NothingFrozen(tracer.weights), _watching_calls():
+            result = forward(twin, *traced_args, **traced_kwargs)
+        tracer.create_node("output", "output", (tracer.create_arg(result),), {})
         if any(before.changes()) or before.opaque_change():
             raise TraceError("forward changes the module's state")
-        if not torch.equal(rng_state, torch.get_rng_state()):
-            raise TraceError("forward draws random numbers of a fixed shape")
     except TraceError:
         raise
     except Exception as error:
         raise TraceError(f"{type(error).__name__}: {error}") from error
     finally:
-        before.restore()
-    return graph
+        if any(before.changes()) or before.opaque_change():
+            before.restore()
+    return tracer.graph
 
 
 def is_traceable(value: Any) -> bool:
@@ -78,6 +80,23 @@ def is_traceable(value: Any) -> bool:
 
 class _Proxy(fx.Proxy):
     """fx would record ``x += y`` as ``x + y``, which other references to ``x`` don't see."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Else ``isinstance(mask, Tensor)`` would be false, and the graph would drop the mask.
+
+        Torch's C++ asks too, and must not be told that this is a tensor.
+        """
+        if not _thread.is_checking_type:
+            return type(self)
+        _thread.is_checking_type = False
+        source = self.node.args[0] if self.node.target is operator.getitem else None
+        if getattr(source, "op", None) != "placeholder":
+            raise TraceError("forward checks the type of a computed value")
+        return Tensor
+
+    def __getattr__(self, name: str) -> Any:
+        return _Attribute(self, name)
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self.tracer.create_proxy("call_function", operator.setitem, (self, key, value), {})
@@ -101,21 +120,28 @@ class _Proxy(fx.Proxy):
         return self.tracer.create_proxy("call_function", operator.ior, (self, other), {})
 
 
+class _Attribute(_Proxy, Attribute):
+    pass
+
+
 def modes() -> tuple[bool, ...]:
     """The switches that a graph does not record."""
     return torch.is_grad_enabled(), *map(torch.is_autocast_enabled, ("cpu", accelerator_type()))
 
 
 class _Tracer(fx.Tracer):
-    proxy_buffer_attributes = True
-
-    def __init__(self) -> None:
+    def __init__(self, root: nn.Module) -> None:
         super().__init__()
+        self.root, self.graph, self.twins = root, fx.Graph(), Twins(self)
+        self.weights = set(map(id, chain(root.parameters(), root.buffers())))
+        self.tensor_attrs = {
+            value: f"{path}.{name}"
+            for path, module in root.named_modules()
+            for name, value in vars(module).items()
+            if isinstance(value, Tensor)
+        }
         self._modes = modes()
         self._constants: dict[int, tuple[Tensor, fx.Node]] = {}
-
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return True
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
         return _Proxy(node, self)
@@ -127,15 +153,11 @@ class _Tracer(fx.Tracer):
 
     def create_arg(self, a: Any) -> Any:
         """fx would store a tensor that the code built on the root, and reuse it after a write."""
-        if not isinstance(a, Tensor) or a in self.tensor_attrs or any(a is t for t in self._members()):
-            return super().create_arg(a)
+        if not isinstance(a, Tensor) or a in self.tensor_attrs or id(a) in self.weights:
+            return super().create_arg(self.twins.original(a))
         if id(a) not in self._constants:
             self._constants[id(a)] = a, self.create_node("call_function", _constant(a), (), {})
         return self._constants[id(a)][1]
-
-    def _members(self) -> Iterator[Tensor]:
-        yield from self.root.parameters()
-        yield from self.root.buffers()
 
 
 def _constant(tensor: Tensor) -> Callable[[], Tensor]:
@@ -145,24 +167,51 @@ def _constant(tensor: Tensor) -> Callable[[], Tensor]:
     return constant
 
 
+class _NothingFrozen(TorchDispatchMode):
+    """Sees what is computed without a proxy. Its result would be a constant of the graph."""
+
+    def __init__(self, weights: set[int]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.weights = weights
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            raise TraceError("forward draws random numbers of a fixed shape")
+        if not self.weights.isdisjoint(map(id, operands(args, kwargs or {}))):
+            raise TraceError("forward computes with a weight that it has not read as an attribute")
+        return func(*args, **(kwargs or {}))
+
+
+class _Thread(threading.local):
+    #: Whether the model's own code is inside ``isinstance``.
+    is_checking_type = False
+
+
+_thread = _Thread()
+
+
 @contextmanager
-def _type_checks_answered() -> Iterator[None]:
-    """To a traced ``isinstance(mask, Tensor)``, fx would say no, and the graph would drop the mask."""
+def _watching_calls() -> Iterator[None]:
+    """A profile function is the one hook on ``isinstance`` that other threads don't see."""
+    earlier: Any = sys.getprofile()
+    if earlier is not None and not callable(earlier) and not hasattr(earlier, "enable"):
+        raise TraceError("a profiler was running")
 
-    def checked(value: Any, kinds: Any) -> bool:
-        if not _isinstance(value, fx.Proxy):
-            return _isinstance(value, kinds)
-        caller = sys._getframe(1)
-        library = caller.f_globals.get("__name__", "").partition(".")[0] in ("torch", "surgery", "inspect")
-        if library and caller.f_code.co_name != "is_tensor":
-            return _isinstance(value, kinds)
-        source = value.node.args[0] if value.node.target is operator.getitem else None
-        if getattr(source, "op", None) != "placeholder":
-            raise TraceError("forward checks the type of a computed value")
-        return issubclass(Tensor, kinds)
+    def watch(frame: FrameType, event: str, function: Any) -> None:
+        if event == "call" and frame.f_code is MODULE_CALL:
+            raise TraceError("forward calls a module that it has not read as an attribute")
+        if function is isinstance:
+            library = frame.f_globals.get("__name__", "").partition(".")[0] in ("torch", "surgery", "inspect")
+            is_users = not library or frame.f_code.co_name == "is_tensor"
+            _thread.is_checking_type = event == "c_call" and is_users
 
-    builtins.isinstance = checked
+    sys.setprofile(watch)
     try:
         yield
+        if sys.getprofile() is not watch:  # an error in it has removed it, and the code has caught that
+            raise TraceError("forward calls a module that it has not read as an attribute")
     finally:
-        builtins.isinstance = _isinstance
+        _thread.is_checking_type = False
+        sys.setprofile(earlier if callable(earlier) else None)
+        if earlier is not None and not callable(earlier):
+            earlier.enable()

@@ -231,8 +231,9 @@ class Boundary:
         if group := self._recomputing_on(args, kwargs):
             with region(self.axis, group, self.context):  # compiled code sees only those that are open
                 return method(*args, **kwargs)
-        with consistency_check(self.name, (args, kwargs), self.group, self.owner):
-            return run_in_region(self.axis, self.group, self.owner, method, args, kwargs, self.context)
+        with consistency_check(self.name, (args, kwargs), self.group, self.owner) as check:
+            result = run_in_region(self.axis, self.group, self.owner, method, args, kwargs, self.context)
+            return check.returning(result)
 
     def _recomputing_on(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Group | None:
         """The group of the region that the backward pass is running a part of again, if it is."""

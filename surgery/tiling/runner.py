@@ -102,7 +102,8 @@ class TileRunner:
             self.report.last_call = "all on one rank"
             return self._run_together(method, args, kwargs, everyone)
 
-        with consistency_check(self.name, (args, kwargs), everyone, resolve_method(self.model, self.name)[0]):
+        owner, _ = resolve_method(self.model, self.name)
+        with consistency_check(self.name, (args, kwargs), everyone, owner) as check:
             job = TileJob(self.model, self._handling, args, kwargs, everyone, self.scripts)
             obstacle, calls, count = None, None, 1
             try:
@@ -117,7 +118,7 @@ class TileRunner:
                     with self._showing(len(script.calls_of(schedule)), everyone):
                         result = job.run(method, script, schedule, Placement.for_runner(self))
                     self.report.last_call = f"{count} tiles on {schedule}"
-                    return result
+                    return check.returning(result)
             except NotParallel as error:
                 if not serial:
                     obstacle = f"vae_tile could not spread {self.name} over the ranks: {error}"
@@ -125,7 +126,7 @@ class TileRunner:
                     raise RuntimeError(obstacle) from error
 
             with self._showing(calls, everyone):
-                result = self._run_together(method, args, kwargs, everyone)
+                result = check.returning(self._run_together(method, args, kwargs, everyone))
         how = f"on tile=1 x width={everyone.size}" if sharded else "on every rank alike"
         self.report.last_call = f"{how}; {obstacle}" if obstacle else f"{count} tile{'s' * (count > 1)} {how}"
         if obstacle:

@@ -17,22 +17,23 @@ from torch import nn
 import surgery
 from examples import compare, example
 from surgery import apply_passes, undo
-from surgery.comm import consistency, world
+from surgery.comm import world
 from surgery.comm.group import Group
 from surgery.comm.host import HostGroup, gather_numbers, gather_text
 from surgery.comm.objects import Form
+from surgery.comm.session import Session
 
 
 @contextmanager
 def counting_checks():
     """Gives the ranks of each check that sends a message."""
-    checks, real = [], consistency.compare_call
+    checks, real = [], Session.begin
 
-    def compare_call(call, rng_state, ranks):
-        checks.extend([ranks] * (len(ranks) > 1))
-        return real(call, rng_state, ranks)
+    def begin(session, call):
+        checks.append(session.ranks)
+        return real(session, call)
 
-    with mock.patch.object(consistency, "compare_call", compare_call):
+    with mock.patch.object(Session, "begin", begin):
         yield checks
 
 

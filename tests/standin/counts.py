@@ -11,6 +11,7 @@ import torch
 
 _NOT_CALLERS = tuple(str(Path(file).parent) for file in (torch.__file__, __file__))
 _open = []
+launched = Counter()
 
 
 @dataclass
@@ -43,6 +44,7 @@ def count_blocking_copy(name):
 
 
 def count_kernel(name):
+    launched["kernels"] += 1
     for counts in _open:
         counts.kernels[name] += 1
         counts.threads.add(threading.get_ident())

@@ -2,7 +2,7 @@
 
 torch treats it as an accelerator: autograd runs its backward passes on a thread of their own, and it has its
 own random generator. Kernels refuse operands on the host. Like an NPU, it makes float32 of float64, and its
-kernels return contiguous results. Each process has one device, ``npu:0``. It has no streams and no autocast.
+kernels return contiguous results. Each process has one device, ``npu:0``. It has one stream and no autocast.
 """
 
 from contextlib import contextmanager, nullcontext
@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils import backend_registration
 
-from standin.counts import count_blocking_copy, count_kernel, count_lost_float64
+from standin.counts import count_blocking_copy, count_kernel, count_lost_float64, launched
 
 SUPPORTED = hasattr(backend_registration, "_setup_privateuseone_for_python_backend")
 NAME, KEY = "npu", "PrivateUse1"
@@ -27,8 +27,21 @@ _READ_BY_HOST = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 _libraries = []  # a library's kernels last as long as it does
 
 
+class _Event:
+    """Waiting for one drains the queue only if no kernel has been launched since."""
+
+    def record(self, stream):
+        self._launched = launched["kernels"]
+
+    def synchronize(self):
+        if launched["kernels"] == self._launched:
+            count_blocking_copy("event")
+
+
 class _Module:
     """``torch.npu``."""
+
+    Event = _Event
 
     def __init__(self):
         self.default_generators = (torch.Generator(),)
@@ -58,6 +71,9 @@ class _Module:
 
     def synchronize(self, device=None):
         count_blocking_copy("synchronize")
+
+    def current_stream(self, device=None):
+        return None
 
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
@@ -216,7 +232,7 @@ def _copy_from(source, target, non_blocking=False):
     with unobserved():
         if target.numel():
             count_kernel("copy_")
-            if target.is_cpu or (source.is_cpu and not non_blocking):
+            if (target.is_cpu or source.is_cpu) and not non_blocking:
                 count_blocking_copy(f"copy to {target.device.type}")
         host_view(target).copy_(host_view(source))
     return target

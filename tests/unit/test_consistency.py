@@ -17,7 +17,7 @@ class Echo:
         self.reseeded, self.calls = reseeded, 0
 
     def alltoall_base(self, inbox, outbox, *_):
-        inbox.copy_(outbox).view(torch.int64).view(-1, 3)[1:, 2] += self.reseeded
+        inbox.copy_(outbox).view(torch.int64).view(-1, host._WIDTH)[1:, 8] += self.reseeded
         return self.done()
 
     def done(self, *_):

@@ -1,6 +1,10 @@
 """``fuse_attention`` and the fx helpers."""
 
+import builtins
 import copy
+import math
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
@@ -161,3 +165,64 @@ def test_a_users_own_graph_pass():
     out = apply_passes(Spellings(), [Smooth()])(x, gain=3)
     assert type(out) is list
     assert_same(out[0], 5 * F.gelu(x))
+
+
+def test_another_thread_sees_nothing_of_a_trace():
+    other, x, seen = nn.Linear(8, 8), torch.randn(2, 7, 8), []
+
+    def look():
+        seen.append(
+            (builtins.isinstance, math.sqrt, nn.Module.__call__, type(other(x)), type(model.temperature))
+        )
+        seen.append(torch.rand(1).item())
+
+    class Pausing(Operators):
+        def attend(self, *args):
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(look).result()
+            return super().attend(*args)
+
+    model = Pausing().eval()
+    look()
+    graph = fx.trace(model, x)
+    look()
+    assert seen[0] == seen[2] and len({*seen[1::2]}) == 3
+    assert_same(graph([x]), model(x))
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.linear, self.function = nn.Linear(3, 3), function
+        self.listed, self.bound, self.closure = [self.linear], self.project, lambda: self.linear
+
+    def project(self, x):
+        return self.linear(x)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda self, x: self.listed[0](x) + self.bound(x) * self.linear.bias, None),
+        (lambda self, x: x + isinstance(x, torch.Tensor) + torch.is_tensor(x) + isinstance(x, tuple), None),
+        (lambda self, x: x + isinstance(x + 1, torch.Tensor), "type of a computed value"),
+        (lambda self, x: x + isinstance(x.mT, torch.Tensor), "type of a computed value"),
+        (lambda self, x: self.closure()(x), "calls a module"),
+        (lambda self, x: x + 2 * self.closure().bias, "computes with a weight"),
+        (lambda self, x: x + torch.rand(3), "random numbers"),
+        (lambda self, x: self.listed.append(x), "changes the module's state"),
+    ],
+)
+def test_a_trace_equals_the_code_or_is_refused(function, reason):
+    model, x, state = Calling(function), torch.randn(2, 3), torch.get_rng_state()
+    if reason:
+        with pytest.raises(fx.TraceError, match=reason):
+            fx.trace(model, x)
+    else:
+        graph = fx.trace(model, x)
+        nn.init.ones_(model.linear.bias)
+        assert_same(graph([x]), model(x))
+    assert state.equal(torch.get_rng_state()) and len(model.listed) == 1 and sys.getprofile() is None
