@@ -1,5 +1,6 @@
 """Sending objects with tensors in them to other ranks of the job, which need not know their shapes."""
 
+import copyreg
 import io
 import pickle
 from collections import deque
@@ -11,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from surgery._meta import stride_order
+from surgery._torch import new_wrapper, wrapper_arguments
+from surgery._torch.subclasses import is_foreign, is_foreign_wrapper, set_attributes, slot_values
 from surgery.comm.collectives import broadcast
 from surgery.comm.group import Group
 from surgery.comm.host import HostGroup
@@ -48,6 +51,7 @@ class Message(NamedTuple):
 
 class _Packer(pickle.Pickler):
     def __init__(self, file: io.BytesIO, refer: Callable[[Any], Any] | None) -> None:
+        self.dispatch_table = self.reducers = dict(copyreg.dispatch_table)
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.refer = refer
         self.tensors: dict[int, tuple[int, Tensor]] = {}
@@ -55,9 +59,28 @@ class _Packer(pickle.Pickler):
     def persistent_id(self, value: Any) -> Any:
         if self.refer is not None and (token := self.refer(value)) is not None:
             return [token]
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and is_foreign(type(value)):
+            self.reducers[type(value)] = _reduce_foreign
+        elif isinstance(value, Tensor):
             return self.tensors.setdefault(id(value), (len(self.tensors), value))[0]
         return None
+
+
+def _reduce_foreign(tensor: Tensor) -> tuple[Any, ...]:
+    """Another library's tensor travels as its class, its attributes, and its own values if it has any."""
+    cls = type(tensor)
+    attributes = vars(tensor), slot_values(tensor, cls)
+    if not is_foreign_wrapper(cls):
+        return _with_class, (cls, Tensor.as_subclass(tensor, Tensor)), attributes, None, None, set_attributes
+    if tensor.requires_grad and torch.is_grad_enabled():
+        raise TypeError(f"a gradient can't follow a {cls.__name__} there. Use a plain tensor, or no_grad")
+    return _with_class, (cls, Form.of(tensor)), attributes, None, None, set_attributes
+
+
+def _with_class(cls: type[Tensor], values: Tensor | Form) -> Any:
+    if isinstance(values, Tensor):
+        return values.as_subclass(cls)
+    return new_wrapper(cls, *wrapper_arguments(values.empty("meta"), values.dtype, values.device))
 
 
 class _Unpacker(pickle.Unpickler):

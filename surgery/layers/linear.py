@@ -18,7 +18,7 @@ from surgery.rewrite.report import PassReport
 from surgery.sharding.advice import Advice
 from surgery.sharding.layout import Layout
 from surgery.sharding.region import Boundary, active_group
-from surgery.sharding.subclass import ShardedTensor
+from surgery.sharding.subclass import ForeignView, ShardedTensor
 from surgery.sharding.weights import relayout
 
 AXIS = "tensor"
@@ -60,6 +60,7 @@ class SplitLinear:
         if self.changes_left and isinstance(
             x := args[0] if args else next(operands(args, kwargs), None), Tensor
         ):
+            x = x.viewed if isinstance(x, ForeignView) else x
             arriving, replicas = self._split_features(x), active_group(batch.AXIS)
             if replicas or self.is_learning or arriving is not self.arrived or torch.is_grad_enabled():
                 self._fit(x, arriving, replicas)

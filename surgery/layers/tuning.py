@@ -10,11 +10,13 @@ from torch import Tensor
 
 from surgery._meta import Geometry
 from surgery._torch.compiler import uncompiled
+from surgery._torch.subclasses import is_foreign, is_foreign_wrapper
 from surgery._tree import map_result
 from surgery.comm.group import Group
 from surgery.layers.conv import AXIS as WIDTH
 from surgery.local.tuning import tuned
 from surgery.sharding.context import Context
+from surgery.sharding.foreign import keeping_class
 from surgery.sharding.layout import Layout
 from surgery.sharding.region import Boundary, active_group, call_with_stand_ins, wants_plain_tensors
 from surgery.sharding.spec import Spec
@@ -44,15 +46,19 @@ class Tune:
         with tuned(**self.changes):
             if x is None or isinstance(x, DistributedTensor) or wants_plain_tensors() or not _is_image(x):
                 return method(*args, **kwargs)
-            layout = Layout.even(Group.alone(), 0, x.size(0))
-            if torch.is_grad_enabled():  # autograd could not follow writes through both
-                stand_in = distribute(x, layout, self.context)
-            else:
-                stand_in = attach(x.detach(), Spec.of(Geometry.of(x), x.device, layout, self.context))
-                stand_in.memory.borrowed = True
+            stand_in = keeping_class(self._stand_in, x) if is_foreign(type(x)) else self._stand_in(x)
             result = call_with_stand_ins(method, args, kwargs, [(x, stand_in)])
         return map_result(lambda tensor: x if tensor is stand_in else tensor, result)
 
+    def _stand_in(self, x: Tensor) -> Tensor:
+        layout = Layout.even(Group.alone(), 0, x.size(0))
+        if torch.is_grad_enabled():  # autograd could not follow writes through both
+            return distribute(x, layout, self.context)
+        stand_in = attach(x.detach(), Spec.of(Geometry.of(x), x.device, layout, self.context))
+        stand_in.memory.borrowed = True
+        return stand_in
+
 
 def _is_image(x: Tensor) -> bool:
-    return type(x) is Tensor and x.is_floating_point() and x.ndim >= 3 and not x.is_nested and x.numel() > 0
+    has_values = type(x) is Tensor or (is_foreign(type(x)) and not is_foreign_wrapper(type(x)))
+    return has_values and x.is_floating_point() and x.ndim >= 3 and not x.is_nested and x.numel() > 0

@@ -17,6 +17,7 @@ from surgery._torch.bulk import Slots, detached_leaves, distinct, for_each, modu
 from surgery.comm.group import Group
 from surgery.comm.host import gather_numbers
 from surgery.rewrite.paths import join
+from surgery.sharding.foreign import groups_beneath, has_foreign_class
 from surgery.sharding.subclass import ShardedTensor, nesting_of
 from surgery.sharding.tensor import all_reduced, full_tensor, wrap
 from surgery.sharding.weights import shard_like
@@ -69,6 +70,7 @@ class Leaves:
         with without_torch_function():
             self.tracked = list(filter(_requires_grad, tensors)) if torch.is_grad_enabled() else []
             self.has_meta_shards = any(map(attrgetter("is_meta"), sharded.tensors))
+        self._refuse_converted(self._slots.where(map(has_foreign_class, map(type, self._slots.tensors))))
         is_placed, proxies = self._placements(sharded, cache)
         self._own = sharded.where(map(and_, is_placed, map(is_, proxies, repeat(None))))
         self._absent = dict(
@@ -76,6 +78,14 @@ class Leaves:
         )
         placed = self._absent | dict(zip(map(id, self._own.tensors), map(_local, self._own.tensors)))
         self._stand_ins: dict[int, Any] = detached_leaves(_without(placed, self.tracked)) | placed
+
+    def _refuse_converted(self, foreign: Slots) -> None:
+        for table, name, weight in zip(*foreign):
+            if self.group in groups_beneath(weight):
+                raise RuntimeError(
+                    f"{join(_paths_of(self.model)[id(table)], name)} was made a {type(weight).__name__} after "
+                    "pipeline_parallel had placed it. Only plain weights can be placed: call surgery.undo"
+                )
 
     def _placements(self, sharded: Slots, cache: PlacementCache) -> tuple[list[bool], list[Absent | None]]:
         weights = sharded.tensors

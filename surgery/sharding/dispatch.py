@@ -12,17 +12,22 @@ from surgery._torch import (
     decompose,
     is_autocasting,
     opened,
+    set_geometry,
     set_grad_mode,
     with_torch_function,
+    without_any_torch_function,
     without_torch_function,
+    written_tensors,
 )
 from surgery._torch.compiler import TRACED_TYPES, Flatten, is_tracing, uncompiled
-from surgery._tree import map_operands, operands
+from surgery._torch.subclasses import is_foreign_wrapper
+from surgery._tree import map_operands, map_result, operands
 from surgery.local.device import differentiates_composites
 from surgery.local.tuning import current_tuning
 from surgery.sharding import tracing
 from surgery.sharding.execution import Runner, runner_for, with_rules
 from surgery.sharding.fallback import context_of, gather_function
+from surgery.sharding.foreign import call_foreign, has_foreign_class, writes_first_argument
 from surgery.sharding.fully_sharded import (
     call_with_gathered_weights,
     is_fully_sharded,
@@ -34,7 +39,7 @@ from surgery.sharding.replica import ReplicaView
 from surgery.sharding.rules.pointwise import ELEMENTWISE, pointwise
 from surgery.sharding.shortcuts import AUTOCAST, FUNCTIONS, shortcut
 from surgery.sharding.signature import cached, describe, symbolic
-from surgery.sharding.subclass import DistributedTensor, PartialTensor, Proxy, ShardedTensor
+from surgery.sharding.subclass import DistributedTensor, ForeignView, PartialTensor, Proxy, ShardedTensor
 from surgery.sharding.tensor import full_tensor, own_shard, settled, total_of, with_plain_gradient
 
 aten = torch.ops.aten
@@ -48,12 +53,10 @@ QUERIES = frozenset(
 )
 _SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
-_WRITING_OPERATORS = frozenset(
-    {"__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__imod__", "__ifloordiv__", "__idiv__"}
-)
 # These read the memory of a tensor of positions, and call no operator on it.
 _READ_POSITIONS = frozenset({torch.tensor_split, Tensor.tensor_split})
 _DISPATCHED_TYPES = frozenset({ShardedTensor, PartialTensor, *TRACED_TYPES})
+_KNOWN_TYPES = _DISPATCHED_TYPES | {Tensor, ReplicaView}
 
 
 @uncompiled
@@ -61,12 +64,15 @@ def __torch_function__(
     cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None, is_traced: bool = False
 ) -> Any:
     """Above autograd and autocast. Most of a call's host time is spent here, so it is one function."""
-    if len(types) > 1 and any(issubclass(kind, Proxy) for kind in types):
-        return NotImplemented
     if func in QUERIES:
         with without_torch_function():
             return func(*args, **kwargs) if kwargs else func(*args)
     kwargs = kwargs or {}
+    if not _KNOWN_TYPES.issuperset(types):
+        if any(issubclass(kind, Proxy) for kind in types):
+            return NotImplemented
+        if any(map(has_foreign_class, types)):
+            return call_foreign(_call_with_rules, func, types, args, kwargs)
     if is_tracing() and not is_traced:
         return tracing.traced(partial(_call_traced, func), *args, **kwargs)
     if func in SUBSTITUTES:
@@ -78,7 +84,7 @@ def __torch_function__(
         try:
             context = describe(args, kwargs, key, tensors, func not in RULES and func not in FUNCTIONS)
         except RuntimeError:  # a sparse or nested tensor, which has no strides
-            if _writes_first_argument(func) and args and isinstance(args[0], DistributedTensor):
+            if writes_first_argument(func) and args and isinstance(args[0], DistributedTensor):
                 return func(*args, **kwargs)  # the operator's own fallback writes the result back
             return gather_function(func, args, kwargs)
         if context is None:
@@ -106,6 +112,23 @@ def __torch_dispatch__(cls: type, func: Any, types: Any, args: Any = (), kwargs:
         set_grad_mode(with_autograd)
 
 
+@uncompiled
+def _dispatch_on_viewed(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    """Below autograd, a ``ForeignView`` is just the tensor that it views."""
+    kwargs = kwargs or {}
+    with without_any_torch_function():
+        viewed, named = map_operands(lambda x: x.viewed if isinstance(x, ForeignView) else x, args, kwargs)
+        result = func(*viewed, **named)
+        written = {id(x.viewed): x for x in written_tensors(func, args, kwargs) if isinstance(x, ForeignView)}
+        for view in written.values() if torch.Tag.inplace_view in func.tags else ():
+            set_geometry(view, view.viewed)
+    return map_result(lambda x: written.get(id(x), x), result) if written else result
+
+
+def _call_with_rules(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return __torch_function__(DistributedTensor, func, (), args, kwargs)
+
+
 def _call_traced(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return __torch_function__(DistributedTensor, func, (), args, kwargs, is_traced=True)
 
@@ -120,6 +143,8 @@ def _plan_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ten
         return lambda _, args, kwargs: _set_data(*args)
     if func == _SET_GRAD:  # it needs the very tensor that it was given
         return with_arguments(_call, func)
+    if any(is_foreign_wrapper(type(x)) or isinstance(x, ForeignView) for x in tensors):
+        return with_arguments(_with_plain_gradients, func)  # that class takes the operators first
     if needs_gathered_weights(args, kwargs) and not _may_write_fully_sharded(func, args, kwargs):
         return with_arguments(partial(with_rules, call_with_gathered_weights), func)
     with_autograd = torch.is_grad_enabled()
@@ -127,7 +152,7 @@ def _plan_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ten
         return with_arguments(_with_plain_positions, func)
     if func in RULES and not isinstance(func, OpOverload):
         return _plan_rule(RULES[func], func, symbolic(func, args, kwargs, False, with_autograd))
-    if with_autograd and args and _is_plain(args[0]) and _writes_first_argument(func):
+    if with_autograd and args and _is_plain(args[0]) and writes_first_argument(func):
         return with_arguments(gather_function, func)
     if with_autograd and any(isinstance(x, Tensor) and x.requires_grad for x in tensors):
         in_steps = differentiates_composites(next(operands(args, kwargs), torch.empty(0)).device)
@@ -239,17 +264,12 @@ def _is_plain(value: Any) -> bool:
     return isinstance(value, Tensor) and not isinstance(value, DistributedTensor)
 
 
-def _writes_first_argument(func: Any) -> bool:
-    name = getattr(func, "__name__", "").split(".")[0]
-    return name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
-
-
 def _may_write_fully_sharded(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
     """Torch's functions on lists of weights have names that start with one underscore."""
     if args and isinstance(args[0], list) and getattr(func, "__name__", "").startswith("_"):
         return True
     return is_fully_sharded(kwargs.get("out")) or (
-        _writes_first_argument(func) and is_fully_sharded(next(operands(args, kwargs)))
+        writes_first_argument(func) and is_fully_sharded(next(operands(args, kwargs)))
     )
 
 
@@ -267,6 +287,8 @@ SUBSTITUTES.update({DistributedTensor.full_tensor: full_tensor, ShardedTensor.to
 for _kind, _name, _member in [
     (DistributedTensor, "__torch_function__", classmethod(__torch_function__)),
     (ReplicaView, "__torch_function__", classmethod(__torch_function__)),  # torch has turned its own off
+    (ForeignView, "__torch_function__", classmethod(__torch_function__)),
+    (ForeignView, "__torch_dispatch__", classmethod(_dispatch_on_viewed)),
     (ShardedTensor, "__torch_dispatch__", classmethod(__torch_dispatch__)),
     (PartialTensor, "__torch_dispatch__", classmethod(__torch_dispatch__)),
     (ShardedTensor, "__tensor_flatten__", Flatten(tracing.flatten, lambda x: not x.group.level)),

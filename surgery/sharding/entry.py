@@ -4,8 +4,10 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from surgery._torch.subclasses import is_foreign_wrapper
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
+from surgery.sharding.foreign import groups_beneath, has_foreign_class, keeping_class
 from surgery.sharding.layout import Layout
 from surgery.sharding.rules.convolution import keeps_layout
 from surgery.sharding.subclass import DistributedTensor, PartialTensor, Proxy, ShardedTensor, fits_inside
@@ -19,10 +21,23 @@ def at_level(function: Callable[[Tensor], Tensor], x: Tensor, group: Group) -> T
     return function(x)
 
 
+def shard_foreign(
+    shard: Callable[[Tensor], Tensor], x: Tensor, group: Group | None, context: Context
+) -> Tensor:
+    """Apply ``shard`` beneath the class of ``x``. A wrapper stays whole, which counts as a gather."""
+    if not is_foreign_wrapper(type(x)):
+        return keeping_class(shard, x)
+    if group is not None and group.size > 1 and not groups_beneath(x):
+        context.record(f"an input of type {type(x).__name__}")
+    return x
+
+
 def shard_evenly(x: Tensor, group: Group, dim: int, context: Context) -> Tensor:
     """A copy of ``x`` that is sharded over ``group``. Or else ``x``, if it is already or there is no need."""
     if isinstance(x, ShardedTensor) and x.group.level == group.level:
         return x
+    if has_foreign_class(type(x)):
+        return shard_foreign(lambda bare: shard_evenly(bare, group, dim, context), x, group, context)
     source = settled(x) if isinstance(x, PartialTensor) else x
 
     def shard(part: Tensor) -> Tensor:
@@ -41,6 +56,10 @@ def shard_evenly(x: Tensor, group: Group, dim: int, context: Context) -> Tensor:
 
 def shard_image(x: Tensor, group: Group | None, dim: int, spatial_dims: int, context: Context) -> Tensor:
     """``x`` sharded for a convolution, along a negative ``dim``. It stays as it is if that will do."""
+    if has_foreign_class(type(x)):
+        return shard_foreign(
+            lambda bare: shard_image(bare, group, dim, spatial_dims, context), x, group, context
+        )
     layout = None
     if isinstance(x := settled(x), ShardedTensor):
         layout, ndim = x.spec.layout, len(x.spec.geometry.shape)

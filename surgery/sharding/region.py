@@ -27,13 +27,22 @@ from surgery._torch import (
 )
 from surgery._torch.bulk import modules_in, slots_of
 from surgery._torch.compiler import compiling_the_method, uncompiled, without_compiler
+from surgery._torch.subclasses import is_foreign, is_foreign_wrapper
 from surgery._tree import find, operands, replace
 from surgery.comm.consistency import consistency_check
 from surgery.comm.group import Group
 from surgery.comm.redistribute import tracks_grad
 from surgery.sharding.context import Context
+from surgery.sharding.foreign import has_foreign_class, keeping_class, replace_inside, without_class
 from surgery.sharding.memory import Scope
-from surgery.sharding.subclass import DistributedTensor, PartialTensor, Proxy, ShardedTensor, layouts_of
+from surgery.sharding.subclass import (
+    DistributedTensor,
+    ForeignView,
+    PartialTensor,
+    Proxy,
+    ShardedTensor,
+    layouts_of,
+)
 from surgery.sharding.tensor import full_tensor, map_local, pending_sums, settled
 from surgery.sharding.weights import shard_like
 
@@ -105,7 +114,9 @@ class Exit:
     def __init__(self, axis: str, group: Group, owner: Any = None, inputs: Iterable[Tensor] = ()) -> None:
         self.axis, self.group, self.owner, self.first_node = axis, group, owner, next_node_number()
         self._watched = -1
-        tracked = [x for x in inputs if type(x) in (Tensor, nn.Parameter) and tracks_grad(x)]
+        tracked = [
+            x for x in inputs if (type(x) in (Tensor, nn.Parameter) or is_foreign(type(x))) and tracks_grad(x)
+        ]
         self._leaves = [x for x in tracked if x.is_leaf]
         for x in tracked:
             if not x.is_leaf:
@@ -131,6 +142,8 @@ def _shard_gradients_like_weights(model: nn.Module) -> None:
     with without_torch_function():
         weights = list(filter(attrgetter("is_leaf"), slots_of(modules_in([model])).tensors))
         grads = list(map(attrgetter("grad"), weights))
+    for grad in compress(grads, map(is_foreign, map(type, grads))):
+        replace_inside(full_tensor, grad)
     either = map(or_, *(map(isinstance, tensors, repeat(DistributedTensor)) for tensors in (weights, grads)))
     for weight, grad in compress(zip(weights, grads), map(and_, either, map(is_not, grads, repeat(None)))):
         if not isinstance(weight, Proxy) and (fitting := shard_like(grad, weight)) is not grad:
@@ -139,6 +152,8 @@ def _shard_gradients_like_weights(model: nn.Module) -> None:
 
 @unserializable_hook
 def _whole_gradient(grad: Tensor) -> Tensor:
+    if is_foreign(type(grad)):
+        replace_inside(full_tensor, grad)
     return full_tensor(grad)
 
 
@@ -159,11 +174,15 @@ class _Exit(torch.autograd.Function):
 
 
 def is_weight(tensor: Tensor) -> bool:
+    if isinstance(tensor, ForeignView):
+        return isinstance(tensor, nn.Parameter) or is_weight(tensor.viewed)
     return isinstance(tensor, ShardedTensor) and tensor.is_weight
 
 
 def gathered(tensor: Tensor) -> Tensor:
-    """``full_tensor``, except that a micro-batch stays one."""
+    """``full_tensor``, except that a micro-batch stays one, and that another library's class is kept."""
+    if isinstance(tensor, ForeignView):
+        return keeping_class(gathered, tensor)
     if isinstance(tensor := settled(tensor), ShardedTensor) and tensor.group.takes_turns:
         return map_local(full_tensor, tensor) if isinstance(tensor.local, DistributedTensor) else tensor
     return full_tensor(tensor)
@@ -188,14 +207,19 @@ def run_in_region(
     del scope
 
     def gather(x: Tensor) -> Tensor:
+        if has_foreign_class(type(x)) and not isinstance(x, nn.Parameter):
+            if replace_inside(gather, x) and is_foreign_wrapper(type(x)):
+                return leave(x)
+            return keeping_class(gather, x) if isinstance(x, ForeignView) else x
         x = settled(x) if isinstance(x, PartialTensor) else x
         return leave(gathered(x)) if isinstance(x, DistributedTensor) and not is_weight(x) else x
 
     def gather_if_new(x: DistributedTensor) -> Tensor:
         """An older one is no activation of this call, but perhaps an offloaded copy of a split weight."""
-        return gather(x) if x.memory.is_newer_than(number) or not isinstance(x, ShardedTensor) else x
+        is_sharded = isinstance(x.viewed if isinstance(x, ForeignView) else x, ShardedTensor)
+        return gather(x) if x.memory.is_newer_than(number) or not is_sharded else x
 
-    result = replace(DistributedTensor, gather, (result, args, kwargs), in_place=True)[0]
+    result = replace(Tensor, gather, (result, args, kwargs), in_place=True)[0]
     if outlasted() is not None and _holds_activations(owner, number):
         replace(DistributedTensor, gather_if_new, owner, in_place=True)
     return result
@@ -265,7 +289,7 @@ def call_with_plain_tensors(method: Callable[..., Any], args: tuple[Any, ...], k
     def gather(tensor: Tensor) -> Tensor:
         if is_weight(tensor):
             return tensor
-        pairs.append((tensor, full_tensor(tensor).clone()))
+        pairs.append((tensor, keeping_class(lambda x: full_tensor(x).clone(), tensor)))
         return pairs[-1][1]
 
     args, kwargs = replace(DistributedTensor, gather, (args, dict(kwargs)), in_place=True)
@@ -296,5 +320,6 @@ def _stand_in(value: Any, pairs: list[tuple[Tensor, Tensor]]) -> Any:
 
 
 def pass_writes_on(original: Tensor, copy: Tensor) -> None:
-    if copy.memory.writes if isinstance(copy, ShardedTensor) else write_count(copy) != 0:
-        original.copy_(gathered(copy))
+    values = copy.viewed if isinstance(copy, ForeignView) else copy
+    if values.memory.writes if isinstance(values, ShardedTensor) else write_count(copy) != 0:
+        without_class(original).copy_(gathered(without_class(copy)))

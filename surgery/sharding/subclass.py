@@ -6,14 +6,22 @@ and so is each decision made from them.
 
 import copy
 from collections.abc import Sequence
+from functools import cache
 from operator import attrgetter
-from typing import Any, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from surgery._torch import forbid_writes, new_wrapper
+from surgery._torch import (
+    TorchDispatchMode,
+    forbid_writes,
+    make_wrapper,
+    new_wrapper,
+    without_any_torch_function,
+)
 from surgery._torch.compiler import Flatten, is_tracing, refuse_to_cache, uncompiled
+from surgery._torch.subclasses import is_foreign
 from surgery.comm.group import Group, Role
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
@@ -27,6 +35,15 @@ class Proxy(Tensor):
     """Stands for a tensor that is elsewhere or not there yet. It sees an operation before the rules do."""
 
     __tensor_flatten__ = Flatten()
+
+    @uncompiled
+    def as_subclass(self, cls: Any) -> Any:
+        """Torch's own would not tell the proxy."""
+        return self.__torch_function__(as_subclass, (type(self),), (self, cls))
+
+
+def as_subclass(tensor: Tensor, cls: type[Tensor]) -> Tensor:
+    return tensor.as_subclass(cls)
 
 
 class DistributedTensor(Tensor):
@@ -45,6 +62,17 @@ class DistributedTensor(Tensor):
         """The values, as a plain tensor. Every rank must ask."""
         full: Tensor = self.__torch_function__(DistributedTensor.full_tensor, (), (self,))
         return full
+
+    @uncompiled
+    def as_subclass(self, cls: Any) -> Any:
+        """A view that is still distributed, and an instance of ``cls``."""
+        cls = cls.foreign_class if issubclass(cls, ForeignView) else cls
+        with without_any_torch_function():
+            if not is_foreign(cls):
+                return torch.ops.aten.alias.default(self)
+            with _Viewing(_view_class(cls)):
+                view = torch.ops.aten.alias.default(self)
+        return view if isinstance(view, ForeignView) else view.as_subclass(cls)
 
     @uncompiled
     def tolist(self) -> Any:
@@ -193,6 +221,44 @@ class PartialTensor(DistributedTensor):
 
     def _gathered(self, operation: str) -> Tensor:
         return self.full_tensor()
+
+
+class ForeignView(DistributedTensor):
+    """A view of the distributed tensor ``viewed`` that is an instance of another library's class too.
+
+    Its ``__dict__`` is left to that class, which may copy it from tensor to tensor.
+    """
+
+    foreign_class: ClassVar[type[Tensor]]
+    viewed: DistributedTensor
+
+    spec = property(attrgetter("viewed.spec"))
+    memory = property(attrgetter("viewed.memory"))
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """For a method that calls ``type(self)(...)``."""
+        return cls.foreign_class(*args, **kwargs)
+
+
+@cache
+def _view_class(cls: type[Tensor]) -> Any:
+    return type(cls.__name__, (ForeignView, cls), {"foreign_class": cls, "__slots__": ("viewed",)})
+
+
+class _Viewing(TorchDispatchMode):
+    """Gives the result of a view operator its class below autograd, which then links it to its base."""
+
+    def __init__(self, cls: type[ForeignView]) -> None:
+        super().__init__()
+        self.cls = cls
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not isinstance(viewed := func(*args), DistributedTensor):  # a pending sum has been taken
+            return viewed
+        with torch.inference_mode(viewed.is_inference()):
+            view = make_wrapper(self.cls, viewed, viewed.dtype, viewed.device)
+        object.__setattr__(view, "viewed", viewed)
+        return view
 
 
 def new_tensor(cls: type[T], spec: Spec, memory: Memory | None = None) -> T:

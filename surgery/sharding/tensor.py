@@ -18,6 +18,7 @@ from torch import Tensor
 
 from surgery._meta import Geometry, dense_like, dense_meta, stride_order
 from surgery._torch.compiler import is_tracing
+from surgery._torch.subclasses import is_foreign_wrapper
 from surgery.comm.collectives import all_reduce
 from surgery.comm.group import Group, Role
 from surgery.comm.redistribute import move, tracks_grad
@@ -27,6 +28,7 @@ from surgery.sharding.layout import Layout, Partial
 from surgery.sharding.spec import Inner, Spec
 from surgery.sharding.subclass import (
     DistributedTensor,
+    ForeignView,
     PartialTensor,
     ShardedTensor,
     attach,
@@ -86,8 +88,9 @@ def settled(tensor: Tensor) -> Tensor:
         if tracks_grad(tensor):
             return cast(Tensor, _Total.apply(tensor, None))
         return tensor.detach() if torch.is_grad_enabled() else total_of(tensor)  # see _Total
-    is_settled = isinstance(tensor, ShardedTensor) or not isinstance(tensor, DistributedTensor)
-    return tensor if is_settled else tensor.clone()
+    if isinstance(tensor, ShardedTensor) or not isinstance(tensor, DistributedTensor):
+        return tensor
+    return settled(tensor.as_subclass(Tensor)) if isinstance(tensor, ForeignView) else tensor.clone()
 
 
 def local_shard(tensor: Tensor, layout: Layout) -> Tensor:
@@ -222,10 +225,11 @@ def total_of(tensor: PartialTensor, layout: Layout | None = None) -> Tensor:
 
 def with_plain_gradient(tensor: Tensor) -> Tensor:
     """A plain tensor that meets a sharded one must not get a sharded gradient."""
-    if isinstance(tensor, DistributedTensor) or not tensor.requires_grad:
+    if isinstance(tensor, DistributedTensor) or not tensor.requires_grad or is_foreign_wrapper(type(tensor)):
         return tensor
     alias = tensor.view_as(tensor)
-    alias.register_hook(full_tensor)
+    if alias.requires_grad:  # not so in the operators that another library's class calls
+        alias.register_hook(full_tensor)
     return alias
 
 
@@ -279,6 +283,15 @@ def _gathered(local: Tensor, layout: Layout, like: Tensor, inner: Sequence[Inner
     return in_order(full, order).as_strided(like.shape, like.stride()).detach()
 
 
+def _readable(grad: Tensor) -> Tensor:
+    if is_foreign_wrapper(type(grad)):
+        raise RuntimeError(
+            f"a gradient of type {type(grad).__name__} has reached a sharded tensor, but only that class knows "
+            "where its values are. Name the modules that use such tensors in exclude=, or use no_grad"
+        )
+    return grad
+
+
 class _FromShard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, spec: Spec) -> Tensor:
@@ -287,7 +300,7 @@ class _FromShard(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        local = local_shard(grad, ctx.layout)
+        local = local_shard(grad if type(grad) is ShardedTensor else _readable(grad), ctx.layout)
         return local if ctx.nested else full_tensor(local), None
 
 
@@ -348,7 +361,7 @@ class _Sum(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad = replicated(grad, ctx.group)
+        grad = replicated(_readable(grad), ctx.group)
         return grad if ctx.nested else full_tensor(grad), None, None, None
 
 

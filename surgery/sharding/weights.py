@@ -9,11 +9,13 @@ from torch import Tensor, nn
 
 from surgery._stack import callers
 from surgery._torch import PARAMETER_FLAG, become
+from surgery._torch.subclasses import is_foreign
 from surgery.sharding.context import Context
 from surgery.sharding.entry import at_level
+from surgery.sharding.foreign import replace_inside
 from surgery.sharding.layout import Layout
 from surgery.sharding.plan import SUBSTITUTES
-from surgery.sharding.subclass import ShardedTensor, layouts_of
+from surgery.sharding.subclass import ForeignView, ShardedTensor, layouts_of
 from surgery.sharding.tensor import distribute, from_shard, full_tensor, map_local, unshard
 
 _ENGINE_ATTRIBUTES = ("local", "spec", "memory", PARAMETER_FLAG)
@@ -40,10 +42,24 @@ class Split:
         self._change(lambda x: unshard(x) if isinstance(x, ShardedTensor) and x.group == group else x)
 
     def _change(self, function: Callable[[Tensor], Tensor]) -> None:
-        weight, group = getattr(self.module, self.name), self.layout.group
+        def changed(x: Tensor) -> Tensor:
+            """Another library may have put its own tensor in place of a split weight, as quantising does."""
+            if not is_foreign(type(x)):
+                return at_level(function, x, self.layout.group)
+            replace_inside(changed, x)
+            return x
+
+        if isinstance(weight := getattr(self.module, self.name), ForeignView):
+            raise RuntimeError(
+                f"{self.path} was made a {type(weight).__name__} after it had been split, and can't be joined "
+                "in place. Give the module a parameter made from its as_subclass(torch.Tensor) first."
+            )
         with torch.inference_mode(False), torch.no_grad():
-            new = at_level(function, weight.detach(), group)
-            grad = None if weight.grad is None else at_level(function, weight.grad, group)
+            grad = None if weight.grad is None else changed(weight.grad)
+            if is_foreign(type(weight)):
+                changed(weight).grad = grad
+                return
+            new = changed(weight.detach())
         try:
             _replace(weight, new, grad)
         except RuntimeError as error:
@@ -84,6 +100,7 @@ def relayout(weight: ShardedTensor, layout: Layout) -> None:
 
 def shard_like(tensor: Tensor, weight: Tensor) -> Tensor:
     """``tensor`` with the layouts of ``weight``, as its gradient should have."""
+    weight = weight.viewed if isinstance(weight, ForeignView) else weight
     if not isinstance(weight, ShardedTensor):
         return full_tensor(tensor)
     if layouts_of(tensor) == layouts_of(weight):

@@ -16,6 +16,7 @@ from surgery._torch import (
     storage_id,
     written_tensors,
 )
+from surgery._torch.subclasses import is_foreign_wrapper
 from surgery._tree import operands
 from surgery.sharding.subclass import DistributedTensor
 from surgery.tiling.phantom import NotParallel, Origin, Phantom, imagine
@@ -71,6 +72,8 @@ class Tracer(TorchDispatchMode):
         tensors, written = list(operands(args, kwargs)), written_tensors(func, args, kwargs)
         if any(isinstance(tensor, DistributedTensor) for tensor in tensors):
             raise NotParallel("it is given a sharded tensor inside a list or an object")
+        if wrappers := [type(tensor) for tensor in tensors if is_foreign_wrapper(type(tensor))]:
+            return self._call_wrapper(wrappers[0], func, types, args, kwargs)
         if not all(map(self._may_write, written)):
             raise NotParallel(f"{func} writes in place to a tensor that outlives one tile")
         origins = [origin for tensor in tensors if (origin := self.origin_of(tensor))]
@@ -94,6 +97,15 @@ class Tracer(TorchDispatchMode):
         if call is not None and not func.is_view:
             call.reads.update(read for read in origins if read.owner != call.index)
             call.cost += sum(tensor.numel() for tensor in operands((result,), {}))
+        return result
+
+    def _call_wrapper(self, cls: Any, func: Any, *call: Any) -> Any:
+        """Follow what another library's tensor does with those that it holds, as a quantised weight does."""
+        with self:
+            result = cls.__torch_dispatch__(func, *call)
+        is_wrapped = any(is_foreign_wrapper(type(tensor)) for tensor in operands((result,), {}))
+        if result is NotImplemented or (is_wrapped and not func.is_view):
+            raise NotParallel(f"{func} gives a {cls.__name__}, whose values only that class can reach")
         return result
 
     def _may_write(self, tensor: Tensor) -> bool:

@@ -1,0 +1,42 @@
+"""Telling other libraries' tensor subclasses apart, and taking their class off and putting it on."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from inspect import ismemberdescriptor
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from surgery._torch.compiler import TRACED_TYPES
+
+#: False where a subclass's ``__torch_function__`` calls the function that it was asked about.
+subclasses_see_functions: Callable[[], bool] = torch._C._is_torch_function_enabled
+
+
+@lru_cache(maxsize=1024)
+def is_foreign(cls: type) -> bool:
+    """Whether it is a tensor subclass that is neither plain to torch nor derived from one of ours."""
+    is_plain = cls in (Tensor, nn.Parameter) or issubclass(cls, TRACED_TYPES)
+    is_ours = any(base.__module__.startswith("surgery.") for base in cls.__mro__)
+    return issubclass(cls, Tensor) and not is_plain and not is_ours
+
+
+@lru_cache(maxsize=1024)
+def is_foreign_wrapper(cls: Any) -> bool:
+    """Whether it also defines the aten operators, so that only it knows where its values are."""
+    return is_foreign(cls) and cls.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
+def slot_values(tensor: Tensor, cls: type) -> dict[str, Any]:
+    """The attributes that ``cls`` keeps in ``__slots__``."""
+    members = (item for base in cls.__mro__ if "__slots__" in vars(base) for item in vars(base).items())
+    return {
+        name: getattr(tensor, name) for name, x in members if ismemberdescriptor(x) and hasattr(tensor, name)
+    }
+
+
+def set_attributes(tensor: Tensor, attributes: tuple[dict[str, Any], dict[str, Any]]) -> None:
+    """Give it a ``__dict__``, which is not copied, and the values of its slots."""
+    for name, value in {"__dict__": attributes[0], **attributes[1]}.items():
+        object.__setattr__(tensor, name, value)

@@ -1,0 +1,134 @@
+"""Other libraries' tensor subclasses, such as quantised weights and images with metadata.
+
+Such a class sees each operation first, as on one device, and takes a distributed operand for a plain one. What
+it then calls meets the rules. So it computes on whole tensors, and is right whatever it does with them.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from surgery._torch import with_torch_function, without_any_torch_function
+from surgery._torch.subclasses import (
+    is_foreign,
+    is_foreign_wrapper,
+    set_attributes,
+    slot_values,
+    subclasses_see_functions,
+)
+from surgery._tree import map_operands, map_result, operands, replace
+from surgery.comm.group import Group
+from surgery.sharding.subclass import DistributedTensor, ForeignView
+
+_WRITING_OPERATORS = frozenset(
+    {"__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__imod__", "__ifloordiv__", "__idiv__"}
+)
+# These are about the very tensors that they are given, so a view won't do.
+_ABOUT_THE_OBJECT = frozenset(
+    {"__get__", "__set__", "__delete__", "__hash__", "backward", "grad", "retain_grad", "register_hook"}
+    | {"register_post_accumulate_grad_hook"}
+)
+
+
+@lru_cache(maxsize=1024)
+def has_foreign_class(kind: type) -> bool:
+    """Whether it is another library's class, or that of a distributed tensor that has taken one on."""
+    return is_foreign(kind) or issubclass(kind, ForeignView)
+
+
+def class_of(tensor: Tensor) -> Any:
+    """The class that it has on one device, if that is another library's."""
+    return tensor.foreign_class if isinstance(tensor, ForeignView) else type(tensor)
+
+
+def without_class(tensor: Tensor) -> Tensor:
+    """A plain or distributed view of a foreign tensor. A wrapper has none, and stays as it is."""
+    if isinstance(tensor, ForeignView):
+        return tensor.as_subclass(Tensor)
+    is_bare = not is_foreign(type(tensor)) or is_foreign_wrapper(type(tensor))
+    return tensor if is_bare else Tensor.as_subclass(tensor, Tensor)
+
+
+def keeping_class(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """Move the values of a foreign tensor with ``function``. The result has its class and its attributes."""
+    if (moved := function(bare := without_class(tensor))) is bare:
+        return tensor
+    if is_foreign(cls := class_of(tensor)):
+        moved = moved.as_subclass(cls)
+        set_attributes(moved, (vars(tensor), slot_values(tensor, cls)))
+    return moved
+
+
+def replace_inside(function: Callable[[Tensor], Tensor], tensor: Tensor) -> list[DistributedTensor]:
+    """Apply ``function`` in place to the distributed tensors that a foreign one holds, and list those."""
+    found, seen = [], {id(tensor)}
+
+    def visit(x: Tensor) -> Tensor:
+        if isinstance(x, DistributedTensor):
+            found.append(x)
+            return function(x)
+        if is_foreign(type(x)) and id(x) not in seen:
+            seen.add(id(x))
+            enter(x)
+        return x
+
+    def enter(x: Tensor) -> None:
+        set_attributes(x, replace(Tensor, visit, (vars(x), slot_values(x, class_of(x)))))
+
+    enter(tensor)
+    return found
+
+
+def groups_beneath(tensor: Tensor) -> list[Group]:
+    """Those over which the values of a tensor with a foreign class are distributed."""
+    held = [tensor] if isinstance(tensor, ForeignView) else replace_inside(lambda x: x, tensor)
+    return [x.spec.placement.group for x in held]
+
+
+def writes_first_argument(func: Any) -> bool:
+    name = getattr(func, "__name__", "").split(".")[0]
+    return name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__"))
+
+
+def call_foreign(
+    with_rules: Callable[..., Any], func: Any, types: Iterable[type], args: Any, kwargs: dict[str, Any]
+) -> Any:
+    """Hand a call to the foreign classes among ``types``, in torch's order: subclasses first, then from the left.
+
+    ``with_rules(func, args, kwargs)`` makes the calls that they pass on to torch.
+    """
+    classes: list[Any] = []
+    for cls in dict.fromkeys(kind.foreign_class if issubclass(kind, ForeignView) else kind for kind in types):
+        if is_foreign(cls):
+            bases = (index for index, other in enumerate(classes) if issubclass(cls, other))
+            classes.insert(next(bases, len(classes)), cls)
+    with _PassedOn(with_rules):
+        results = (cls.__torch_function__(func, tuple(classes), args, kwargs) for cls in classes)
+        return next((result for result in results if result is not NotImplemented), NotImplemented)
+
+
+@dataclass
+class _PassedOn(TorchFunctionMode):
+    """A class passes a call on by turning all subclasses off, ours too. A mode still sees it."""
+
+    with_rules: Callable[..., Any]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        tensors = {id(x): x for x in operands(args, kwargs)}
+        if subclasses_see_functions() or not any(isinstance(x, DistributedTensor) for x in tensors.values()):
+            return func(*args, **kwargs)
+        if getattr(func, "__name__", "") in _ABOUT_THE_OBJECT:
+            tensors.clear()
+        elif args and writes_first_argument(func):  # it may change its shape
+            tensors.pop(id(args[0]), None)
+        with without_any_torch_function():
+            views = {key: without_class(x) for key, x in tensors.items()}
+        with with_torch_function():
+            result = self.with_rules(func, *map_operands(lambda x: views.get(id(x), x), args, kwargs))
+        originals = {id(views[key]): x for key, x in tensors.items()}
+        return map_result(lambda x: originals.get(id(x), x), result)
