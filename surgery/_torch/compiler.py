@@ -20,6 +20,8 @@ from torch._subclasses.fake_tensor import FakeTensor, UnsupportedFakeTensorExcep
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.utils._pytree import tree_map
 
+from surgery._torch.higher_order import Capturable, is_capturing, is_in_branch
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 #: The classes that stand for plain tensors while the compiler traces.
@@ -46,12 +48,16 @@ class Flatten:
     """The method ``__tensor_flatten__``, for a class of which the compiler may take only some tensors.
 
     It would treat the others as objects that are no tensors, so code that has one is left to run eagerly.
+    A higher-order operator can't be left so. While one captures its functions, the tensor has no metadata and
+    only the inner tensor ``blank``, from which ``__tensor_unflatten__`` is to make a plain one.
     """
 
     def __init__(self, method: Callable[[Any], Any] | None = None, only_if: Any = None) -> None:
         self.method, self.only_if = method, only_if
 
     def __get__(self, tensor: Tensor | None, owner: type) -> Any:
+        if issubclass(owner, Capturable) and is_capturing():
+            return lambda *_: (["blank"], None)
         if self.method and (tensor is None or self.only_if(tensor)):
             return self.method.__get__(tensor, owner)
         if tensor is not None and is_tracing() and _is_reading_bytecode():
@@ -101,6 +107,8 @@ def compiling_the_method(traced: Callable[..., Any]) -> Callable[[F], F]:
         @wraps(wrapper)
         def call(self: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
+                if is_in_branch():  # the operator will run it on whole tensors
+                    return method(*args, **kwargs)
                 result = traced(self, method, *args, **kwargs)
                 return wrapper(self, method, *args, **kwargs) if result is NotImplemented else result
             if (compiler := set_eval_frame(None)) is None:

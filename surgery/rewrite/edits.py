@@ -13,6 +13,7 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 from surgery._snapshot import Snapshot, set_contents
 from surgery._torch import HOOK_ATTRIBUTES, children
 from surgery._torch.compiler import StandIn, inlined_or_eager, only_inlined
+from surgery._torch.higher_order import is_in_branch
 from surgery._tree import contents
 
 T = TypeVar("T")
@@ -132,7 +133,7 @@ class Wrap(StandIn):
 
     @only_inlined
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.wrapper is None:
+        if self.wrapper is None or (torch.compiler.is_dynamo_compiling() and _stands_aside(self.wrapper)):
             return self.__wrapped__(*args, **kwargs)
         return self.wrapper(self.__wrapped__, *args, **kwargs)
 
@@ -163,6 +164,11 @@ class Wrap(StandIn):
         del vars(self.owner)[self.__name__]
         if self._shadowed is not None and getattr(self.owner, self.__name__, None) != self._shadowed:
             vars(self.owner)[self.__name__] = self._shadowed
+
+
+def _stands_aside(wrapper: Wrapper) -> bool:
+    """A branch of ``torch.cond`` runs on whole tensors, where the built-in wrappers change no result."""
+    return is_in_branch() and type(wrapper).__module__.startswith("surgery.")
 
 
 def wrapper_of(method: Any, kind: type[T]) -> T | None:

@@ -20,6 +20,7 @@ from surgery._torch import (
     written_tensors,
 )
 from surgery._torch.compiler import TRACED_TYPES, Flatten, is_tracing, uncompiled
+from surgery._torch.higher_order import is_opaque
 from surgery._torch.subclasses import is_foreign_wrapper
 from surgery._tree import map_operands, map_result, operands
 from surgery.local.device import differentiates_composites
@@ -33,6 +34,7 @@ from surgery.sharding.fully_sharded import (
     is_fully_sharded,
     needs_gathered_weights,
 )
+from surgery.sharding.higher_order import call_higher_order
 from surgery.sharding.operators import call_operator, geometries, is_unsettled, needs_totals, with_arguments
 from surgery.sharding.plan import RULES, SUBSTITUTES, Call, Decomposition, Rule, substituted
 from surgery.sharding.replica import ReplicaView
@@ -147,6 +149,8 @@ def _plan_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ten
         return with_arguments(_with_plain_gradients, func)  # that class takes the operators first
     if needs_gathered_weights(args, kwargs) and not _may_write_fully_sharded(func, args, kwargs):
         return with_arguments(partial(with_rules, call_with_gathered_weights), func)
+    if is_opaque(func):
+        return with_arguments(call_higher_order, func)
     with_autograd = torch.is_grad_enabled()
     if func in _READ_POSITIONS and any(isinstance(x, DistributedTensor) for x in operands(args[1:], kwargs)):
         return with_arguments(_with_plain_positions, func)
@@ -292,7 +296,7 @@ for _kind, _name, _member in [
     (ShardedTensor, "__torch_dispatch__", classmethod(__torch_dispatch__)),
     (PartialTensor, "__torch_dispatch__", classmethod(__torch_dispatch__)),
     (ShardedTensor, "__tensor_flatten__", Flatten(tracing.flatten, lambda x: not x.group.level)),
-    (ShardedTensor, "__tensor_unflatten__", staticmethod(tracing.unflatten)),
+    (DistributedTensor, "__tensor_unflatten__", staticmethod(tracing.unflatten)),
     (ShardedTensor, "__coerce_same_metadata_as_tangent__", tracing.as_tangent),
 ]:
     setattr(_kind, _name, _member)

@@ -21,6 +21,7 @@ from surgery._torch import (
     without_any_torch_function,
 )
 from surgery._torch.compiler import Flatten, is_tracing, refuse_to_cache, uncompiled
+from surgery._torch.higher_order import Capturable
 from surgery._torch.subclasses import is_foreign
 from surgery.comm.group import Group, Role
 from surgery.sharding.context import Context
@@ -46,7 +47,7 @@ def as_subclass(tensor: Tensor, cls: type[Tensor]) -> Tensor:
     return tensor.as_subclass(cls)
 
 
-class DistributedTensor(Tensor):
+class DistributedTensor(Capturable):
     """A tensor whose values are not at its own address. Whatever needs them there gathers or raises."""
 
     spec: Spec

@@ -65,7 +65,9 @@ def flatten(x: ShardedTensor) -> tuple[list[str], Outline]:
     )
 
 
-def unflatten(inner: dict[str, Tensor], outline: Outline, shape: Any, stride: Any) -> ShardedTensor:
+def unflatten(inner: dict[str, Tensor], outline: Outline | None, shape: Any, stride: Any) -> Tensor:
+    if outline is None:
+        return inner["blank"].new_empty_strided(shape, stride)
     local, context = inner["local"], outline.context() or Context()
     geometry = Geometry(torch.Size(numbers(shape)), tuple(numbers(stride)), outline.offset, local.dtype)
     memory = Memory()

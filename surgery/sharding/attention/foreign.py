@@ -1,8 +1,8 @@
 """Attention kernels other than torch's own."""
 
-import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial, wraps
 from typing import Any
 
 from torch import Tensor
@@ -47,7 +47,7 @@ def register_attention(
     def from_last(tensor: Tensor) -> Tensor:
         return tensor.movedim((-3, -2), (heads_dim, sequence_dim))
 
-    @functools.wraps(kernel, updated=())
+    @wraps(kernel, updated=())
     def attend(*args: Any, **kwargs: Any) -> Any:
         spread = next((t for t in operands(args, kwargs) if isinstance(t, DistributedTensor)), None)
         return kernel(*args, **kwargs) if spread is None else attend_sharded(spread, args, kwargs)
@@ -60,37 +60,51 @@ def register_attention(
         if len(args) < 3 or not all(isinstance(tensor, Tensor) for tensor in args[:3]):
             raise spread.context.error(f"{attend.__name__} needs query, key and value as its first arguments")
         tensors = [to_last(settled(x)) for x in args[:3]]
-        if (leader := next((x for x in tensors if isinstance(x, ShardedTensor)), None)) is None:
+        if (leader := leader_of(tensors)) is None:
             args, kwargs = map_operands(full_tensor, args, kwargs)
             return kernel(*args, **kwargs)
-
-        group, geometries = leader.group, list(map(Geometry.of, tensors))
-        own = [x.spec.layout if isinstance(x, ShardedTensor) else None for x in tensors]
-        layouts = [token_layout(own[index], tensors[index].shape, group) for index in (0, 1, 1)]
-        tokens = [Tokens(geometry, layout.spans) for geometry, layout in zip(geometries, layouts)]
-        reshard = Reshard.of((tuple(range(group.size)),), group.rank, *tokens, False, False)
-        start, stop = reshard.share.heads
-        heads = slice(start, stop) if start < stop else slice(0, 1)  # an idle rank runs one head of zeros
-        rest, options = map_operands(lambda tensor: replicated(tensor, group), args[3:], kwargs)
+        rest, options = map_operands(partial(replicated, group=leader.group), args[3:], kwargs)
         result = None
 
-        def run(*tensors: Tensor) -> Tensor:
+        def run(heads: slice, *tensors: Tensor) -> Tensor:
             nonlocal result
-            function = kernel if on_heads is None else functools.partial(on_heads, heads)
+            function = kernel if on_heads is None else partial(on_heads, heads)
             result = function(*map(from_last, tensors), *rest, **options)
             return to_last(result if isinstance(result, Tensor) else result[0])
 
-        local = attend_by_heads(reshard, group, run, *map(full_tensor, map(local_shard, tensors, layouts)))
-        out = from_last(
-            wrap(local, layouts[0], attention_like(geometries[0], local.size(-1)), leader.context)
-        )
+        out = from_last(attend_on_tokens(run, leader, tensors))
         return (out, *[None] * (len(result) - 1)) if isinstance(result, (tuple, list)) else out
 
     SUBSTITUTES[kernel] = attend
     return attend
 
 
-@functools.lru_cache(maxsize=64)
+def leader_of(tensors: Sequence[Tensor]) -> ShardedTensor | None:
+    """The first of those that are sharded at the outermost level."""
+    sharded = (x for x in tensors if isinstance(x, ShardedTensor))
+    return max(sharded, key=lambda x: x.group.level, default=None)
+
+
+def attend_on_tokens(
+    kernel: Callable[..., Tensor], leader: ShardedTensor, tensors: Sequence[Tensor]
+) -> Tensor:
+    """Call ``kernel(heads, query, key, value)`` on all tokens of this rank's even share of the heads.
+
+    The tensors' last dims are heads, tokens and features. The result is sharded along its tokens.
+    """
+    group, geometries = leader.group, list(map(Geometry.of, tensors))
+    own = [x.spec.layout if isinstance(x, ShardedTensor) else None for x in tensors]
+    layouts = [token_layout(own[index], tensors[index].shape, group) for index in (0, 1, 1)]
+    tokens = [Tokens(geometry, layout.spans) for geometry, layout in zip(geometries, layouts)]
+    reshard = Reshard.of((tuple(range(group.size)),), group.rank, *tokens, False, False)
+    start, stop = reshard.share.heads
+    heads = slice(start, stop) if start < stop else slice(0, 1)  # an idle rank runs one head of zeros
+    shards = map(full_tensor, map(local_shard, tensors, layouts))
+    local = attend_by_heads(reshard, group, partial(kernel, heads), *shards)
+    return wrap(local, layouts[0], attention_like(geometries[0], local.size(-1)), leader.context)
+
+
+@lru_cache(maxsize=64)
 def _first_parameters(kernel: Callable[..., Any]) -> list[str]:
     """The names of query, key and value. There are none if the kernel has no signature."""
     if isinstance(op := getattr(kernel, "default", kernel), OpOverload):
