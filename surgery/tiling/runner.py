@@ -125,6 +125,8 @@ class TileRunner:
                 if obstacle and self.strict:
                     raise RuntimeError(obstacle) from error
 
+            if not sharded and everyone.size > 1:
+                self.report.shared_no_work("the tiles ran in turn" if obstacle else "the call has one tile")
             with self._showing(calls, everyone):
                 result = check.returning(self._run_together(method, args, kwargs, everyone))
         how = f"on tile=1 x width={everyone.size}" if sharded else "on every rank alike"

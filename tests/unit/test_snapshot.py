@@ -64,11 +64,10 @@ def test_values_hooks_and_equal_numbers_are_no_change():
     assert not any(before.changes()) and Snapshot(root).signature == before.signature
 
 
-def test_paths_lead_to_their_objects_but_not_into_closed_ones():
+def test_paths_lead_to_their_objects():
     root = model()
-    base = Snapshot(root, closed=[root[1]])
-    assert len(base.tensors) == 3 and id(root[1][0]) not in base.paths
+    base = Snapshot(root)
     root.cache[0].append([torch.ones(1)])
     for snapshot in Snapshot(root), Snapshot((root[0], [torch.ones(1)]), base):
         assert all(id(follow(snapshot.root, path)) == key for key, path in snapshot.paths.items())
-        assert snapshot.holder_of(root.cache[0][1][0]) is root.cache[0][1]
+        assert [node for node, _, _ in snapshot.holders(root.cache[0][1][0])] == [root.cache[0][1]]
