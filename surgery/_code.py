@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from surgery._classes import per_class
 from surgery._torch.compiler import StandIn
 from surgery._tree import Attribute, assign
 
@@ -43,18 +44,18 @@ class Hooks(dict[Any, Any]):
     """Hooks, which a snapshot opens last: what they share with the model is found as the model's."""
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def is_code(cls: type) -> bool:
     return issubclass(cls, tuple(_MEMBERS))
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def is_followed(cls: type) -> bool:
     """Whether an instance that code refers to is looked into."""
     return issubclass(cls, _CONTAINERS) or is_code(cls) or is_users(cls)
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def is_users(cls: type) -> bool:
     file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
     package = str(cls.__module__).partition(".")[0]
@@ -64,8 +65,7 @@ def is_users(cls: type) -> bool:
 def code_contents(node: Any) -> list[tuple[Any, Any]]:
     """The keys and values of all that a function, a class and the like refer to."""
     if isinstance(node, type):
-        cls: Any = node
-        members = vars(node).items() if is_users(cls) else ()
+        members = vars(node).items() if is_users(node) else ()
         return [(Name(name), x) for name, x in members if name == "__call__" or not name.startswith("__")]
     names = next(names for kind, names in _MEMBERS.items() if isinstance(node, kind))
     found: list[tuple[Any, Any]] = []

@@ -4,12 +4,12 @@ import pickle
 import random
 import sys
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from surgery._classes import per_class
 from surgery._device import default_generators
 from surgery._digest import bytes_of, digest
 from surgery._tree import find
@@ -35,7 +35,7 @@ class RNG:
             set_state(source, state)
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def is_generator(cls: type) -> bool:
     """Whether ``RNG`` takes instances of ``cls``."""
     if cls.__module__.startswith("numpy.random"):

@@ -8,7 +8,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, KeysView, Mapping, Sequence
 from enum import IntEnum
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from io import IOBase
 from itertools import accumulate, chain, compress, count, filterfalse, repeat
 from operator import attrgetter, is_, is_not, itemgetter, ne, not_, or_
@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from surgery._classes import per_class
 from surgery._code import Hooks, code_contents, is_code, is_followed, look_up, remove, store
 from surgery._rng import RNG, is_generator
 from surgery._torch import HOOK_ATTRIBUTES
@@ -35,8 +36,7 @@ def set_contents(node: Any, new: Entries) -> None:
         node.clear()
         node.extend(value for _, value in new)
         return
-    cls: Any = type(node)
-    if is_code(cls) and not isinstance(node, partial):  # most of its members are read-only
+    if is_code(type(node)) and not isinstance(node, partial):  # most of its members are read-only
         now, wanted = dict(code_contents(node)), dict(new)
         gone, new = (
             [*(now.keys() - wanted.keys())],
@@ -86,7 +86,7 @@ class _Kind(IntEnum):
     CODE = 7
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def _kind(cls: type) -> _Kind:
     if issubclass(cls, ATOMS):
         return _Kind.ATOM
@@ -103,14 +103,14 @@ def _kind(cls: type) -> _Kind:
     return _Kind.OBJECT if cls.__dictoffset__ else _Kind.CLOSED
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def _kind_in_code(cls: type) -> _Kind:
     if is_code(cls) or cls is Hooks:
         return _Kind.DICT if cls is Hooks else _Kind.CODE
     return _kind(cls) if is_followed(cls) else _Kind.CLOSED
 
 
-@lru_cache(maxsize=4096)
+@per_class
 def _special(cls: type) -> Any:
     """What a snapshot lists an object of this class as, if it does."""
     if is_generator(cls) or cls.__name__ == "ndarray":

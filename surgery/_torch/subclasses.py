@@ -1,20 +1,20 @@
 """Telling other libraries' tensor subclasses apart, and taking their class off and putting it on."""
 
 from collections.abc import Callable
-from functools import lru_cache
 from inspect import ismemberdescriptor
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from surgery._classes import per_class
 from surgery._torch.compiler import TRACED_TYPES
 
 #: False where a subclass's ``__torch_function__`` calls the function that it was asked about.
 subclasses_see_functions: Callable[[], bool] = torch._C._is_torch_function_enabled
 
 
-@lru_cache(maxsize=1024)
+@per_class
 def is_foreign(cls: type) -> bool:
     """Whether it is a tensor subclass that is neither plain to torch nor derived from one of ours."""
     is_plain = cls in (Tensor, nn.Parameter) or issubclass(cls, TRACED_TYPES)
@@ -22,7 +22,7 @@ def is_foreign(cls: type) -> bool:
     return issubclass(cls, Tensor) and not is_plain and not is_ours
 
 
-@lru_cache(maxsize=1024)
+@per_class
 def is_foreign_wrapper(cls: Any) -> bool:
     """Whether it also defines the aten operators, so that only it knows where its values are."""
     return is_foreign(cls) and cls.__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl

@@ -31,8 +31,7 @@ def generator_classes() -> tuple[type, ...]:
 
 def is_source(value: object) -> bool:
     """Whether it is a generator whose state can be read and set."""
-    cls: type = type(value)
-    return is_generator(cls)
+    return is_generator(type(value))
 
 
 class KeptGenerators:

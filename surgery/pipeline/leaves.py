@@ -83,8 +83,8 @@ class Leaves:
         for table, name, weight in zip(*foreign):
             if self.group in groups_beneath(weight):
                 raise RuntimeError(
-                    f"{join(_paths_of(self.model)[id(table)], name)} was made a {type(weight).__name__} after "
-                    "pipeline_parallel had placed it. Only plain weights can be placed: call surgery.undo"
+                    f"{join(_paths_of(self.model)[id(table)], name)} was made a {type(weight).__name__} "
+                    "after pipeline_parallel had placed it. Only plain weights can be placed: undo it"
                 )
 
     def _placements(self, sharded: Slots, cache: PlacementCache) -> tuple[list[bool], list[Absent | None]]:

@@ -52,7 +52,8 @@ def trace_graph(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
         raise TraceError("an argument is not a tensor, a constant or a tuple of these")
 
     tracer = _Tracer(Holder(module))
-    twin, tensors = tracer.twins.of(module), tracer.create_proxy("placeholder", "tensors", (), {})
+    twin = tracer.twins.of(module)
+    tensors: Any = tracer.create_proxy("placeholder", "tensors", (), {})
     positions, proxies = count(), dict[int, Any]()
     traced_args, traced_kwargs = map_operands(
         lambda tensor: proxies.setdefault(id(tensor), tensors[next(positions)]), args, kwargs
@@ -171,7 +172,7 @@ class _NothingFrozen(TorchDispatchMode):
     """Sees what is computed without a proxy. Its result would be a constant of the graph."""
 
     def __init__(self, weights: set[int]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.weights = weights
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

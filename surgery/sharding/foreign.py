@@ -1,17 +1,17 @@
 """Other libraries' tensor subclasses, such as quantised weights and images with metadata.
 
-Such a class sees each operation first, as on one device, and takes a distributed operand for a plain one. What
-it then calls meets the rules. So it computes on whole tensors, and is right whatever it does with them.
+Such a class sees each operation first, as on one device, and takes a distributed operand for a plain one.
+What it then calls meets the rules. So it computes on whole tensors, and is right whatever it does with them.
 """
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from surgery._classes import per_class
 from surgery._torch import with_torch_function, without_any_torch_function
 from surgery._torch.subclasses import (
     is_foreign,
@@ -34,7 +34,7 @@ _ABOUT_THE_OBJECT = frozenset(
 )
 
 
-@lru_cache(maxsize=1024)
+@per_class
 def has_foreign_class(kind: type) -> bool:
     """Whether it is another library's class, or that of a distributed tensor that has taken one on."""
     return is_foreign(kind) or issubclass(kind, ForeignView)
@@ -95,14 +95,14 @@ def writes_first_argument(func: Any) -> bool:
 
 
 def call_foreign(
-    with_rules: Callable[..., Any], func: Any, types: Iterable[type], args: Any, kwargs: dict[str, Any]
+    with_rules: Callable[..., Any], func: Any, types: Iterable[Any], args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    """Hand a call to the foreign classes among ``types``, in torch's order: subclasses first, then from the left.
+    """Hand a call to the foreign classes among ``types``, as torch does: subclasses first, then in order.
 
     ``with_rules(func, args, kwargs)`` makes the calls that they pass on to torch.
     """
     classes: list[Any] = []
-    for cls in dict.fromkeys(kind.foreign_class if issubclass(kind, ForeignView) else kind for kind in types):
+    for cls in dict.fromkeys(x.foreign_class if issubclass(x, ForeignView) else x for x in types):
         if is_foreign(cls):
             bases = (index for index, other in enumerate(classes) if issubclass(cls, other))
             classes.insert(next(bases, len(classes)), cls)

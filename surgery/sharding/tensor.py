@@ -286,8 +286,8 @@ def _gathered(local: Tensor, layout: Layout, like: Tensor, inner: Sequence[Inner
 def _readable(grad: Tensor) -> Tensor:
     if is_foreign_wrapper(type(grad)):
         raise RuntimeError(
-            f"a gradient of type {type(grad).__name__} has reached a sharded tensor, but only that class knows "
-            "where its values are. Name the modules that use such tensors in exclude=, or use no_grad"
+            f"a gradient of type {type(grad).__name__} has reached a sharded tensor, but only that class "
+            "knows where its values are. Name the modules that use such tensors in exclude=, or use no_grad"
         )
     return grad
 

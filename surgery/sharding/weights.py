@@ -51,8 +51,8 @@ class Split:
 
         if isinstance(weight := getattr(self.module, self.name), ForeignView):
             raise RuntimeError(
-                f"{self.path} was made a {type(weight).__name__} after it had been split, and can't be joined "
-                "in place. Give the module a parameter made from its as_subclass(torch.Tensor) first."
+                f"{self.path} was made a {type(weight).__name__} after it had been split, and can't be "
+                "joined in place. Give the module a parameter made from its as_subclass(torch.Tensor) first."
             )
         with torch.inference_mode(False), torch.no_grad():
             grad = None if weight.grad is None else changed(weight.grad)

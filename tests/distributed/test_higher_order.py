@@ -1,11 +1,10 @@
 """``flex_attention``, and the other operators that take functions."""
 
-import copy
 from unittest import mock
 
 import pytest
 import torch
-from helpers import apply_to_any_size, assert_same, check_passes
+from helpers import check_passes
 from support.sequence import Attention, Block
 from torch import nn
 from torch.nn.attention import flex_attention as flex
@@ -79,4 +78,4 @@ class Branches(nn.Module):
 def test_other_operators_gather(passes):
     model, x = nn.Sequential(Branches()), torch.randn(2, 5, 8)
     check_passes(model, [passes], x, strict=False)
-    print(surgery.report(model).gathers)
+    assert "cond" in {operation for _, operation in surgery.report(model).gathers}

@@ -15,7 +15,7 @@ class Tagged(Tensor):
 
 
 class Noted(Tensor):
-    """Each result takes over the first operand's attributes, and counts the layers that it has been through."""
+    """Each result takes over the first operand's attributes, and counts the layers it has passed."""
 
     @classmethod
     def __torch_function__(cls, func, types, args=(), kwargs=None):

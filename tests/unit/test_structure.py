@@ -11,6 +11,7 @@ ROOT = Path(__file__).parents[2]
 
 #: From the bottom up. A part may import those in earlier rows.
 LAYERS = [
+    {"_classes"},
     {"_torch", "_files", "_names", "_scopes", "_stack", "display"},
     {"_meta", "_tree", "_device", "_digest"},
     {"_rng", "_code"},

@@ -81,7 +81,7 @@ def flex_attention(
         if not is_fair or layout.size != query.size(layout.dim):
             layout = Layout.even(group, layout.dim, query.size(layout.dim))
         local, *statistics = _in_place(flex, layout, *tensors)
-        out = wrap(local, layout, attention_like(Geometry.of(query), local.size(-1)), leader.context)
+        out: Tensor = wrap(local, layout, attention_like(Geometry.of(query), local.size(-1)), leader.context)
     else:
         layout, statistics = Layout.even(group, _HEADS, query.size(_HEADS)), []
 
