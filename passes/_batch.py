@@ -8,7 +8,7 @@ from surgery.comm.group import Group, Role
 from surgery.layers.batch import AXIS, Batch, ShardBatch
 from surgery.layers.guidance import TakeTurns
 from surgery.layers.sequence import parameter_names
-from surgery.passes._boundaries import add_boundaries, entry_points, watch_entries
+from surgery.passes._boundaries import add_boundaries, entry_points, keep_padding_zero, watch_entries
 from surgery.passes._transformers import sequence_dim
 from surgery.registry import Pass
 from surgery.rewrite.paths import resolve_method
@@ -54,6 +54,7 @@ class BatchPass(Pass):
                 plan.wrap(path, turns, "spreads consecutive calls on the same latents")
         if modules:
             add_boundaries(plan, AXIS, group, set(modules.values()), (), self.exclude, context)
+            keep_padding_zero(plan, set(modules.values()))
             watch_entries(plan, group, context, set(modules.values()))
             plan.note(f"the batch is sharded {group.size}-way")
 

@@ -6,13 +6,15 @@ from itertools import chain
 from torch import nn
 
 from surgery.comm.group import Group
+from surgery.layers.encoder import ZeroPadding
 from surgery.layers.watching import WatchEntries, WatchWeights
 from surgery.rewrite.edits import Wrap, Wrapper
 from surgery.rewrite.matching import Selectors, select
 from surgery.rewrite.paths import join, resolve_method
 from surgery.rewrite.plan import Plan
 from surgery.sharding.context import Context
-from surgery.sharding.region import Boundary, Unsharded
+from surgery.sharding.region import Boundary
+from surgery.sharding.stand_ins import Unsharded
 
 CONVOLUTIONS = (nn.Conv3d, nn.ConvTranspose3d, nn.Conv2d, nn.ConvTranspose2d)
 _ENTRY_POINTS = ("forward", "encode", "decode")
@@ -36,6 +38,20 @@ def add_boundaries(
             "returns plain tensors to outside callers",
         )
     add_exclusions(plan, axis, exclude)
+
+
+def keep_padding_zero(plan: Plan, modules: set[nn.Module]) -> dict[str, nn.Module]:
+    """For torch's encoders that are in or around ``modules``, and that drop padding. It returns those."""
+    inside = {inner for module in modules for inner in module.modules()}
+    encoders = {
+        path: encoder
+        for path, encoder in plan.model.named_modules()
+        if isinstance(encoder, nn.TransformerEncoder)
+        and getattr(encoder, "use_nested_tensor", False)
+        and not inside.isdisjoint(encoder.modules())
+    }
+    plan.edits += [Wrap(encoder.layers[-1], "forward", ZeroPadding(encoder)) for encoder in encoders.values()]
+    return {**encoders}
 
 
 def watch_entries(

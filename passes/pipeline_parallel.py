@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from surgery.comm.group import Group, Role
 from surgery.passes._batch import batch_of, check_batch_dim
-from surgery.passes._boundaries import entry_points, has_method
+from surgery.passes._boundaries import entry_points, has_method, keep_padding_zero
 from surgery.passes._transformers import attention_modules
 from surgery.passes._weights import clash, split, users_of
 from surgery.pipeline.call import Stages
@@ -84,9 +84,8 @@ class PipelineParallelPass(Pass):
         for path in dict.fromkeys([*entry_points(around), *self.methods]):
             batch = batch_of(*resolve_method(plan.model, path), self.dim)
             plan.wrap(path, Runner(stages, batch, path), "runs the stages")
-        for path, module in around.items():
-            if isinstance(module, nn.TransformerEncoder):  # only the first stage would make nested tensors
-                plan.configure(path, partial(setattr, module, "use_nested_tensor", False), "pads its input")
+        for path, encoder in keep_padding_zero(plan, set(blocks)).items():  # a proxy can't be nested
+            plan.configure(path, partial(setattr, encoder, "use_nested_tensor", False), "pads its input")
 
 
 def _place_weights(plan: Plan, placement: Placement, context: Context) -> None:

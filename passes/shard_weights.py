@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from surgery.comm.group import Role
-from surgery.passes._boundaries import add_boundaries, entry_points
+from surgery.passes._boundaries import add_boundaries, entry_points, keep_padding_zero, watch_weights
 from surgery.passes._weights import clash, split
 from surgery.registry import Pass, register_pass
 from surgery.rewrite.plan import Plan
@@ -47,6 +47,8 @@ class ShardWeightsPass(Pass):
                     split(plan, path, name, Layout.even(group, dim, weight.size(dim)), context, _TEXT)
         if owners:
             add_boundaries(plan, _REGION, group, set(owners.values()), entry_points(owners), None, context)
+            keep_padding_zero(plan, set(owners.values()))
+            watch_weights(plan, group, set(owners.values()))
             plan.note(f"weights are fully sharded over {group.size} rank{'s' * (group.size > 1)}")
 
 

@@ -7,7 +7,7 @@ from torch.nn.utils.parametrize import is_parametrized
 
 from surgery.comm.group import Group, Role
 from surgery.layers.linear import AXIS, COLUMNS, SplitLinear
-from surgery.passes._boundaries import add_boundaries
+from surgery.passes._boundaries import add_boundaries, keep_padding_zero, watch_weights
 from surgery.passes._transformers import attention_modules, blocks
 from surgery.passes._weights import clash, split, users_of
 from surgery.registry import Pass, register_pass
@@ -65,6 +65,8 @@ class TensorParallelPass(Pass):
             plan.note("it looks for linear layers and nn.MultiheadAttention")
             return
         add_boundaries(plan, AXIS, group, changed, (), self.exclude, context)
+        keep_padding_zero(plan, changed)
+        watch_weights(plan, group, changed)
         plan.note(f"features are sharded {group.size}-way; a column becomes a row when its input is sharded")
 
 

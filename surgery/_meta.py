@@ -33,10 +33,14 @@ class Geometry(NamedTuple):
     ) -> "Geometry":
         return cls(torch.Size(shape), dense_strides(shape, order or range(len(shape))), 0, dtype)
 
+    @property
+    def extent(self) -> int:
+        """The elements of a storage that is large enough."""
+        return self.offset + 1 + sum(max(n - 1, 0) * step for n, step in zip(self.shape, self.stride))
+
     def on_meta(self) -> Tensor:
-        extent = self.offset + 1 + sum(max(n - 1, 0) * step for n, step in zip(self.shape, self.stride))
         with without_dispatch_modes():
-            storage = torch.empty(extent, dtype=self.dtype, device=_META)
+            storage = torch.empty(self.extent, dtype=self.dtype, device=_META)
             return storage.as_strided(self.shape, self.stride, self.offset)
 
 

@@ -15,6 +15,10 @@ def callers() -> Iterator[tuple[Any, str]]:
             yield frame.f_locals.get("self"), frame.f_globals.get("__name__", "")
 
 
+def is_running(function: Any) -> bool:
+    return any(frame.f_code is function.__code__ for frame in _frames())
+
+
 def running_module(model: nn.Module | None = None) -> str | None:
     """The path of the innermost running module of ``model``: by default, of the outermost one."""
     running = [owner for owner, _ in callers() if isinstance(owner, nn.Module)]

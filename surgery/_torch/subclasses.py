@@ -1,6 +1,7 @@
 """Telling other libraries' tensor subclasses apart, and taking their class off and putting it on."""
 
 from collections.abc import Callable
+from functools import cache
 from inspect import ismemberdescriptor
 from typing import Any
 
@@ -18,8 +19,11 @@ subclasses_see_functions: Callable[[], bool] = torch._C._is_torch_function_enabl
 def is_foreign(cls: type) -> bool:
     """Whether it is a tensor subclass that is neither plain to torch nor derived from one of ours."""
     is_plain = cls in (Tensor, nn.Parameter) or issubclass(cls, TRACED_TYPES)
-    is_ours = any(base.__module__.startswith("surgery.") for base in cls.__mro__)
-    return issubclass(cls, Tensor) and not is_plain and not is_ours
+    return issubclass(cls, Tensor) and not is_plain and not _is_ours(cls)
+
+
+def _is_ours(cls: type) -> bool:
+    return any(base.__module__.startswith("surgery.") for base in cls.__mro__)
 
 
 @per_class
@@ -40,3 +44,23 @@ def set_attributes(tensor: Tensor, attributes: tuple[dict[str, Any], dict[str, A
     """Give it a ``__dict__``, which is not copied, and the values of its slots."""
     for name, value in {"__dict__": attributes[0], **attributes[1]}.items():
         object.__setattr__(tensor, name, value)
+
+
+@cache
+def guard_data_assignment() -> object:
+    """Make ``plain.data = x`` raise if ``x`` is one of ours. The next use of ``plain`` would crash.
+
+    Torch tells no subclass of that, but first asks an operator whether the two are compatible. The guard is
+    reached only for tensors that define operators, and lasts as long as the result.
+    """
+    op, key = torch.ops.aten._has_compatible_shallow_copy_type.default, torch._C.DispatchKey.PythonTLSSnapshot
+
+    def are_compatible(keys: Any, target: Tensor, source: Tensor) -> Any:
+        if _is_ours(type(source)) and not _is_ours(type(target)):
+            raise RuntimeError("assigning to .data can't involve a sharded tensor: use copy_()")
+        with torch._C.DisableTorchFunction():
+            return op.redispatch(keys.remove(key), target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(op, are_compatible, key.name, with_keyset=True)
+    return library

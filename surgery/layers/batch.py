@@ -14,7 +14,8 @@ from surgery._torch.compiler import uncompiled
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
 from surgery.sharding.entry import shard_evenly
-from surgery.sharding.region import Boundary, active_group, call_with_stand_ins
+from surgery.sharding.region import Boundary, active_group
+from surgery.sharding.stand_ins import call_with_stand_ins
 from surgery.sharding.subclass import Proxy
 
 #: The region's name. Its group spans the mesh axes ``data`` and ``cfg``.
@@ -68,7 +69,7 @@ class Batch:
         """Call ``method`` with the batch sharded over ``group``."""
         found = self.find(args, kwargs) if group.size > 1 else []
         pairs = [(x, new) for x in found if (new := shard_evenly(x, group, self.dim, context)) is not x]
-        return call_with_stand_ins(method, args, kwargs, pairs)
+        return call_with_stand_ins(method, args, kwargs, pairs, context.model)
 
 
 @dataclass(frozen=True)

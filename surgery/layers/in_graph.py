@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery.sharding import region
+from surgery.sharding import region, stand_ins
 from surgery.sharding.context import Context
 from surgery.sharding.entry import shard_evenly, shard_image
 from surgery.sharding.tracing import traced
 
-torch.compiler.allow_in_graph(region.pass_writes_on)
+torch.compiler.allow_in_graph(stand_ins.pass_writes_on)
 
 
 # Each takes the ranks of the open region, only so that the graph is not used on others.

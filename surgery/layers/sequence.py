@@ -14,7 +14,8 @@ from surgery._torch.compiler import compiling_the_method, only_inlined
 from surgery.comm.group import Role
 from surgery.sharding.context import Context
 from surgery.sharding.entry import shard_evenly
-from surgery.sharding.region import Boundary, active_group, call_with_stand_ins, open_regions
+from surgery.sharding.region import Boundary, active_group, open_regions
+from surgery.sharding.stand_ins import call_with_stand_ins
 from surgery.sharding.subclass import DistributedTensor, Proxy, layouts_of
 from surgery.sharding.tensor import full_tensor
 
@@ -44,7 +45,7 @@ class ShardSequence:
         if x is None or isinstance(x, DistributedTensor) or not x.numel() or x.size(self.dim) == 1:
             return method(*args, **kwargs)
         stand_in = shard_evenly_in_graph(x, AXIS, self.dim % x.ndim, id(self.context), ranks)
-        return call_with_stand_ins(method, args, kwargs, [(x, stand_in)])
+        return call_with_stand_ins(method, args, kwargs, [(x, stand_in)], self.boundary.owner)
 
     @compiling_the_method(_traced)
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -57,7 +58,7 @@ class ShardSequence:
             self.context.entries.note(_obstacle(x, dim, args, kwargs) if group.size > 1 else None)
         if x is None or (stand_in := shard_evenly(x, group, dim, self.context)) is x:
             return method(*args, **kwargs)
-        return call_with_stand_ins(method, args, kwargs, [(x, stand_in)])
+        return call_with_stand_ins(method, args, kwargs, [(x, stand_in)], self.boundary.owner)
 
     def _hidden_states(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """None if there are none that can be sharded."""

@@ -18,8 +18,9 @@ from surgery.local.tuning import tuned
 from surgery.sharding.context import Context
 from surgery.sharding.foreign import keeping_class
 from surgery.sharding.layout import Layout
-from surgery.sharding.region import Boundary, active_group, call_with_stand_ins, wants_plain_tensors
+from surgery.sharding.region import Boundary, active_group, wants_plain_tensors
 from surgery.sharding.spec import Spec
+from surgery.sharding.stand_ins import call_with_stand_ins
 from surgery.sharding.subclass import DistributedTensor, attach
 from surgery.sharding.tensor import distribute
 
@@ -47,7 +48,7 @@ class Tune:
             if x is None or isinstance(x, DistributedTensor) or wants_plain_tensors() or not _is_image(x):
                 return method(*args, **kwargs)
             stand_in = keeping_class(self._stand_in, x) if is_foreign(type(x)) else self._stand_in(x)
-            result = call_with_stand_ins(method, args, kwargs, [(x, stand_in)])
+            result = call_with_stand_ins(method, args, kwargs, [(x, stand_in)], self.boundary.owner)
         return map_result(lambda tensor: x if tensor is stand_in else tensor, result)
 
     def _stand_in(self, x: Tensor) -> Tensor:

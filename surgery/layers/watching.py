@@ -11,7 +11,7 @@ from surgery._torch.compiler import compiling_the_method
 from surgery.comm.group import Group
 from surgery.rewrite.report import PassReport
 from surgery.sharding.context import Context, Entries
-from surgery.sharding.subclass import layouts_of
+from surgery.sharding.foreign import groups_beneath
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class WatchWeights:
     @compiling_the_method(_traced)
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         weights = (weight for module in self.modules for weight in slots_of([module]).tensors)
-        if any(layout.group == self.group for weight in weights for layout in layouts_of(weight)):
+        if any(self.group in groups_beneath(weight) for weight in weights):
             self.report.shared_work()
         else:
             self.report.shared_no_work(

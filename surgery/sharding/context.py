@@ -9,6 +9,7 @@ from torch import nn
 
 from surgery._stack import callers
 from surgery._torch.compiler import is_tracing
+from surgery._torch.subclasses import guard_data_assignment
 from surgery.sharding.attention.grid import AttentionGrid
 
 
@@ -70,6 +71,7 @@ class Context:
     by_id: ClassVar["WeakValueDictionary[int, Context]"] = WeakValueDictionary()
 
     def __new__(cls, *_: Any, **__: Any) -> "Context":
+        guard_data_assignment()
         self = super().__new__(cls)
         cls.by_id[id(self)] = self
         self.specs, self.plans, self._paths = WeakValueDictionary(), {}, WeakKeyDictionary()

@@ -22,7 +22,7 @@ from surgery._torch.subclasses import (
 )
 from surgery._tree import map_operands, map_result, operands, replace
 from surgery.comm.group import Group
-from surgery.sharding.subclass import DistributedTensor, ForeignView
+from surgery.sharding.subclass import DistributedTensor, ForeignView, layouts_of
 
 _WRITING_OPERATORS = frozenset(
     {"__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__imod__", "__ifloordiv__", "__idiv__"}
@@ -84,9 +84,10 @@ def replace_inside(function: Callable[[Tensor], Tensor], tensor: Tensor) -> list
 
 
 def groups_beneath(tensor: Tensor) -> list[Group]:
-    """Those over which the values of a tensor with a foreign class are distributed."""
-    held = [tensor] if isinstance(tensor, ForeignView) else replace_inside(lambda x: x, tensor)
-    return [x.spec.placement.group for x in held]
+    """Those over which the values of any tensor are sharded, whatever class it has."""
+    held = replace_inside(lambda x: x, tensor) if is_foreign(type(tensor)) else [tensor]
+    bare = (x.viewed if isinstance(x, ForeignView) else x for x in held)
+    return [layout.group for x in bare for layout in layouts_of(x)]
 
 
 def writes_first_argument(func: Any) -> bool:

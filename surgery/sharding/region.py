@@ -23,17 +23,16 @@ from surgery._torch import (
     next_node_number,
     running_node_number,
     without_torch_function,
-    write_count,
 )
 from surgery._torch.bulk import modules_in, slots_of
-from surgery._torch.compiler import compiling_the_method, uncompiled, without_compiler
+from surgery._torch.compiler import compiling_the_method, without_compiler
 from surgery._torch.subclasses import is_foreign, is_foreign_wrapper
 from surgery._tree import find, operands, replace
 from surgery.comm.consistency import consistency_check
 from surgery.comm.group import Group
 from surgery.comm.redistribute import tracks_grad
 from surgery.sharding.context import Context
-from surgery.sharding.foreign import has_foreign_class, keeping_class, replace_inside, without_class
+from surgery.sharding.foreign import has_foreign_class, keeping_class, replace_inside
 from surgery.sharding.memory import Scope
 from surgery.sharding.subclass import (
     DistributedTensor,
@@ -268,58 +267,3 @@ class Boundary:
         )  # no exit led here
         groups = (layout.group for layout in layouts if layout.group.level == self.group.level)
         return next((group for group in groups if group.size > 1 or self.group.size == 1), None)
-
-
-@dataclass(frozen=True)
-class Unsharded:
-    """A method wrapper that gives the method plain tensors, and keeps its layers from sharding."""
-
-    axis: str
-
-    @uncompiled
-    def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        with region(self.axis, Group.alone()), plain_tensors():
-            return call_with_plain_tensors(method, args, kwargs)
-
-
-def call_with_plain_tensors(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Gather the arguments. Lists and dicts stay the same objects: they may be caches that get updated."""
-    pairs: list[tuple[Tensor, Tensor]] = []
-
-    def gather(tensor: Tensor) -> Tensor:
-        if is_weight(tensor):
-            return tensor
-        pairs.append((tensor, keeping_class(lambda x: full_tensor(x).clone(), tensor)))
-        return pairs[-1][1]
-
-    args, kwargs = replace(DistributedTensor, gather, (args, dict(kwargs)), in_place=True)
-    return call_with_stand_ins(method, args, kwargs, pairs)
-
-
-def call_with_stand_ins(
-    method: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    pairs: list[tuple[Tensor, Tensor]],
-) -> Any:
-    """Call ``method`` with a new copy in place of some arguments, and pass its writes on to the originals."""
-    result = method(
-        *(_stand_in(value, pairs) for value in args),
-        **{name: _stand_in(value, pairs) for name, value in kwargs.items()},
-    )
-    for original, copy in pairs:
-        pass_writes_on(original, copy)
-    return result
-
-
-def _stand_in(value: Any, pairs: list[tuple[Tensor, Tensor]]) -> Any:
-    for original, copy in pairs:
-        if value is original:
-            return copy
-    return value
-
-
-def pass_writes_on(original: Tensor, copy: Tensor) -> None:
-    values = copy.viewed if isinstance(copy, ForeignView) else copy
-    if values.memory.writes if isinstance(values, ShardedTensor) else write_count(copy) != 0:
-        without_class(original).copy_(gathered(without_class(copy)))

@@ -17,7 +17,8 @@ from surgery.layers.conv import AXIS as WIDTH
 from surgery.layers.conv import PatchConv
 from surgery.rewrite.paths import resolve_method
 from surgery.rewrite.report import PassReport
-from surgery.sharding.region import call_with_plain_tensors, region, run_in_region
+from surgery.sharding.region import region, run_in_region
+from surgery.sharding.stand_ins import call_with_plain_tensors
 from surgery.tiling.dry_run import Handler, Script
 from surgery.tiling.job import TileJob
 from surgery.tiling.overlap import Overlap

@@ -7,6 +7,7 @@ import torch
 from helpers import assert_same
 from torch import nn
 
+from examples import example
 from surgery import apply_passes, report
 
 
@@ -86,3 +87,19 @@ def test_a_step_that_a_cache_answers_is_no_failure():
 def test_the_report_names_a_pass_that_has_one_rank():
     model = apply_passes(Cached(), ["data_parallel", "ulysses"], mesh={"data": 2, "ulysses": 1})
     assert ["shares no work" in str(entry) for entry in report(model).passes] == [False, True]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", ["tensor_parallel", "shard_weights"])
+def test_split_weights_that_were_replaced(name):
+    model, reference, x = example(name)
+    apply_passes(model, [name], strict=True)(x)
+    model.load_state_dict(reference.state_dict(), assign=True)
+    with pytest.raises(RuntimeError, match="replaced by whole ones"):
+        model(x)
+
+
+@pytest.mark.ranks(2)
+def test_a_single_tile():
+    model, _, x = example("vae_tile")
+    check_unshared(model, "vae_tile", "the call has one tile", x[..., :2, :])

@@ -127,6 +127,7 @@ def register():
     for op in _with_generic_kernels():
         kernels.impl(op, partial(_dispatch, op), KEY)
     kernels.impl("_copy_from", _copy_from, KEY)
+    kernels.impl("_to_copy", _to_copy, KEY)
     _give_storages_an_allocator()
 
 
@@ -226,6 +227,15 @@ def _check_operands(op, name, args, kwargs):
         raise RuntimeError(f"Expected all tensors to be on the same device, but {op} got npu:0 and cpu")
     if waits:
         count_blocking_copy(name)
+
+
+def _to_copy(source, *, non_blocking=False, **options):
+    """torch's own would ask for pinned memory, for which Python can't register an allocator."""
+    if non_blocking and options.get("device") == _CPU:
+        return _copy_from(source, torch.empty_like(source, **options), non_blocking)
+    generic = torch._C.DispatchKey.CompositeExplicitAutograd
+    with torch._C._DisableTorchDispatch():
+        return aten._to_copy.default._op_dk(generic, source, non_blocking=non_blocking, **options)
 
 
 def _copy_from(source, target, non_blocking=False):
