@@ -177,8 +177,9 @@ class _RingAttention(torch.autograd.Function):
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise RuntimeError("ring has no second derivatives: use ulysses with create_graph=True")
         ring, (out, lse, query, *first_blocks) = ctx.ring, ctx.saved_tensors
         query_grad, key_heads, grad = (
             _wide_zeros(query),
