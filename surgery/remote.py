@@ -97,6 +97,7 @@ class RunOn:
                 result = call() if inside else None
         except Exception as raised:
             error = raised
+            before.rng.restore()  # the other ranks have drawn nothing
         if outline := self._outline_if_pending(result):
             data, forms = outline
             promised = [Pending.of(form, self.finish) for form in forms]

@@ -40,6 +40,7 @@ def outputs_and_gradients(model, inputs, method="forward", **kwargs):
     weights = torch.randn(out.shape, generator=torch.Generator().manual_seed(1), device="cpu").to(out)
     (out * weights).sum().backward()
     grads = {name: p.grad for name, p in model.named_parameters()} | dict(enumerate(x.grad for x in inputs))
+    grads = {name: g.full_tensor() if hasattr(g, "full_tensor") else g for name, g in grads.items()}
     return out.detach(), {name: grad for name, grad in grads.items() if grad is not None}
 
 

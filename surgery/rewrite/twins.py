@@ -1,6 +1,8 @@
 """A copy of a module for tracing. fx's own tracer patches ``nn.Module`` and ``math`` for all threads."""
 
+import inspect
 import math
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -45,8 +47,12 @@ class Twins:
             vars(twin)[name] = value
         for cls in type(module).__mro__:
             for name, method in vars(cls).items() if _is_users(cls) else ():
-                if isinstance(method, FunctionType) and getattr(type(module), name) is method:
+                if inspect.getattr_static(type(module), name) is not method:
+                    continue
+                if isinstance(method, FunctionType):
                     vars(twin).setdefault(name, MethodType(self.function(method), twin))
+                elif isinstance(method, staticmethod):
+                    vars(twin).setdefault(name, self.function(method.__func__))
         vars(twin)[CALL_OVERRIDE] = partial(self._record_call, module)
         return twin
 
@@ -64,6 +70,8 @@ class Twins:
         twin.__kwdefaults__, self._copies[id(function)] = function.__kwdefaults__, twin
         vars(twin).update(vars(function))
         scope.update({name: self.function(scope[name]) for name in _names(function.__code__) & scope.keys()})
+        if "__class__" in function.__code__.co_freevars:
+            scope.setdefault("super", partial(_Super, self.function))
         for own, cell in zip(own_cells, cells):
             if own is not cell:
                 own.cell_contents = self.function(cell.cell_contents)
@@ -84,6 +92,20 @@ class Twins:
             node: Any = self._tracer.create_arg(weight)
             self._proxies[id(weight)] = self._tracer.proxy(node)
         return self._proxies[id(weight)]
+
+
+class _Super:
+    """``super``, whose methods are copies too."""
+
+    def __init__(self, copy: Callable[[Any], Any], *args: Any) -> None:
+        frame = sys._getframe(1)
+        args = args or (frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]])
+        object.__setattr__(self, "state", (copy, super(*args)))
+
+    def __getattribute__(self, name: str) -> Any:
+        copy, parent = object.__getattribute__(self, "state")
+        value = getattr(parent, name)
+        return MethodType(copy(value.__func__), value.__self__) if isinstance(value, MethodType) else value
 
 
 class _Weights(dict[str, Any]):

@@ -56,6 +56,9 @@ class Phantom(Placeholder):
             return decompose(func, args, kwargs)
         return imagine(func, args, kwargs, Origin())
 
+    def as_subclass(self, cls: Any) -> Any:
+        return Tensor.as_subclass(self, cls)
+
     def tolist(self) -> NoReturn:
         raise NeedsValues("tolist")
 

@@ -133,7 +133,7 @@ def test_a_branch_that_is_used_early_or_fails():
 
     sample(model, 1)
     model.after = lambda _, out: 1 / (rank() - 1) * out
-    with pytest.raises(RuntimeError, match="on rank 1, but it raised ZeroDivisionError"):
+    with pytest.raises(RuntimeError, match="rank 1 raised ZeroDivisionError"):
         sample(model, 1)
     model.after = None
     sample(model, 2)

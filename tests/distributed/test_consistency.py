@@ -129,7 +129,7 @@ def test_a_branch_that_writes_to_an_inference_tensor_raises():
     step()
     with (
         mock.patch.object(Prompted, "forward", lambda self, x, prompt: self.stack(x + prompt.mul_(2))),
-        pytest.raises(RuntimeError, match="changed the model or its arguments"),
+        pytest.raises(RuntimeError, match="changed the model, its arguments"),
     ):
         step()
 

@@ -285,7 +285,7 @@ def test_ranks_that_disagree_all_raise_and_can_go_on():
     ):
         model(video(8 + rank()))
     with pytest.raises(RuntimeError, match="channels"):
-        model(video(2, channels=3))
+        model(torch.ones_like(video(2, channels=3)))
     assert_same(model(x), expected)
 
 

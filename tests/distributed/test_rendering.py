@@ -92,6 +92,7 @@ def test_the_tile_map_shows_the_ranks_that_really_compute():
     model, z = Tiled(), torch.randn(1, 1, 6, 28)
 
     def ranks_by_column():
+        surgery.init(check_values=False)
         model.decoder.bias.data.fill_(torch.distributed.get_rank())
         return surgery.apply_passes(model, ["vae_tile"]).decode(0 * z)[0, 0, 0].int().tolist()
 

@@ -101,5 +101,10 @@ def test_split_weights_that_were_replaced(name):
 
 @pytest.mark.ranks(2)
 def test_a_single_tile():
-    model, _, x = example("vae_tile")
-    check_unshared(model, "vae_tile", "the call has one tile", x[..., :2, :])
+    model, reference, x = example("vae_tile")
+    assert_same(apply_passes(model, ["vae_tile"])(x := x[..., :2, :]), reference(x))
+    (entry,) = report(model).passes
+    assert entry.last_call == "1 tile on every rank alike"
+    assert "shared no work 1x: the call has one tile" in str(entry)
+    with pytest.raises(RuntimeError, match="vae_tile shares no work.*the call has one tile"):
+        apply_passes(reference, ["vae_tile"], strict=True)(x)

@@ -62,7 +62,7 @@ def test_calls_that_all_share_a_cache_are_one_tile():
     model.decode = lambda z: torch.cat([model.decoder(strip) for strip in z.split(4, -1)], -1)
     expected = model.decode(z := latent())
     model.decoder.previous = None
-    assert_same(apply_passes(model, PASS, strict=True).decode(z), expected)
+    assert_same(apply_passes(model, PASS).decode(z), expected)
     assert last_call(model) == "1 tile on every rank alike"
 
 
@@ -105,10 +105,15 @@ def test_a_cache_in_a_callable_object():
     assert last_call(model) == "6 tiles on tile=2 x width=1"
 
 
-def in_a_closure(model):
-    hidden = []
+@pytest.mark.ranks(2)
+def test_state_in_a_closure_is_followed():
+    model, z, hidden = Tiler(), latent(), []
     model.decoder.extra = lambda x: hidden.append(x + hidden[-1] if hidden else x) or hidden[-1]
     model.reset = lambda: (hidden.clear(), Tiler.reset(model))
+    expected, left = model.decode(z), list(hidden)
+    hidden.clear()
+    assert_same(apply_passes(model, PASS, strict=True).decode(z), expected)
+    torch.testing.assert_close(hidden, left)
 
 
 def in_a_set(model):
@@ -131,9 +136,7 @@ def in_noise_between_tiles(model):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize(
-    "hide", [in_a_closure, in_a_set, in_an_iterator, in_pythons_generator, in_noise_between_tiles]
-)
+@pytest.mark.parametrize("hide", [in_a_set, in_an_iterator, in_pythons_generator, in_noise_between_tiles])
 def test_state_that_other_ranks_cannot_follow(hide):
     hide(model := Tiler())
     z = latent()
@@ -272,7 +275,7 @@ def test_ranks_that_disagree_all_raise():
         model.decode(latent(10 + rank()))
     model.step = 3 + rank()
     with pytest.raises(RuntimeError, match="tiling settings"):
-        model.decode(latent())
+        model.decode(torch.ones_like(latent()))
 
 
 @pytest.mark.ranks(1, 3)
