@@ -173,7 +173,7 @@ class PipelineCall:
                 self.outcome.add(*state.effects(None if loss_of else result))
                 run.check(self.outcome.parts[-1])
         with run.reporting():
-            state.end()
+            state.end(run.failed)
         return losses
 
     def order_seen(self) -> list[nn.Module]:

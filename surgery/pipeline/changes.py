@@ -1,12 +1,14 @@
 """Which of the changes that a call makes go to the other stages."""
 
 from collections.abc import Callable, Sequence
+from itertools import compress
+from operator import methodcaller
 from typing import Any
 
 from torch import Tensor, nn
 
 from surgery._snapshot import set_contents
-from surgery._torch.bulk import modules_in, training_buffers
+from surgery._torch.bulk import modules_in, slots_of, training_buffers
 from surgery._tree import ATOMS, find
 from surgery.pipeline.leaves import Leaves
 from surgery.state.effects import Effects
@@ -29,9 +31,16 @@ class StageWatch(Watch):
     """
 
     def __init__(self, root: dict[str, Any], module: nn.Module | None, leaves: Leaves) -> None:
-        buffers = training_buffers(modules_in([module])) if module is not None else []
-        super().__init__(root, code=module is not None, by_value=leaves.unplaced(buffers))
-        self._leaves = leaves
+        self._modules, self._leaves = modules_in([module]) if module is not None else [], leaves
+        self._doubtful = leaves.doubtful(training_buffers(self._modules))
+        super().__init__(root, code=module is not None, by_value=self._doubtful)
+
+    def note_quiet_buffers(self) -> None:
+        """Compare them no more. Running statistics stay in doubt, since a later call may take other paths."""
+        if self._doubtful:
+            slots = slots_of(self._modules)
+            statistics = compress(slots.tensors, map(methodcaller("startswith", "running_"), slots.names))
+            self._leaves.quiet.update({*map(id, self._doubtful)} - {*map(id, [*self.written(), *statistics])})
 
     def shared_changes(self) -> Changes:
         changes = self.all_changes(self._leaves.unplaced(self.written()))

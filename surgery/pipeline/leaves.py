@@ -49,8 +49,17 @@ class PlacementCache(dict[Hashable, tuple[Any, bool, Absent | None]]):
     It lasts from call to call, and holds no weight. Its keys have all that the values depend on.
     """
 
-    def __deepcopy__(self, memo: Any) -> "PlacementCache":
-        return PlacementCache()
+    def __init__(self) -> None:
+        super().__init__()
+        #: The ids of the buffers whose values a call on this stage has left alone.
+        self.quiet: set[int] = set()
+
+    def clear(self) -> None:
+        super().clear()
+        self.quiet.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PlacementCache, ()
 
 
 class Leaves:
@@ -63,7 +72,7 @@ class Leaves:
     """
 
     def __init__(self, model: nn.Module, inputs: Any, group: Group, cache: PlacementCache) -> None:
-        self.model, self.group = model, group
+        self.model, self.group, self.quiet = model, group, cache.quiet
         self._slots = slots_of(modules_in([model]))
         sharded = self._slots.where(map(issubclass, map(type, self._slots.tensors), repeat(ShardedTensor)))
         tensors = list(distinct([*self._slots.tensors, *_tree.find(Tensor, inputs)]).values())
@@ -141,6 +150,10 @@ class Leaves:
     def unplaced(self, tensors: list[Tensor]) -> list[Tensor]:
         """Those that are no weights of this stage alone."""
         return _without(self._local_ids, tensors) if tensors else []
+
+    def doubtful(self, buffers: list[Tensor]) -> list[Tensor]:
+        """Those that must be compared by value, which waits for the device, to notice an uncounted write."""
+        return _without(self.quiet, self.unplaced(buffers))
 
     def places(self, table: Any, name: Any) -> bool:
         """Whether that is the slot of one of this stage's weights."""

@@ -65,7 +65,9 @@ class CallState:
         changes = changes._replace(nodes=[*again, *changes.nodes])
         return common.effects(result, changes, is_new=self._is_computed)
 
-    def end(self) -> None:
+    def end(self, failed: bool) -> None:
+        if not failed and self._begun == self._count:
+            self._start.note_quiet_buffers()
         rebound = self._leaves.rebound()
         self._common.take_back()
         if self._begun < self._count:  # each draws the whole batch's random numbers

@@ -2,7 +2,6 @@
 
 import builtins
 import copy
-import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -171,9 +170,8 @@ def test_another_thread_sees_nothing_of_a_trace():
     other, x, seen = nn.Linear(8, 8), torch.randn(2, 7, 8), []
 
     def look():
-        seen.append(
-            (builtins.isinstance, math.sqrt, nn.Module.__call__, type(other(x)), type(model.temperature))
-        )
+        shared = builtins.isinstance, sys.modules["math"].sqrt, nn.Module.__call__
+        seen.append((*shared, type(other(x)), type(model.temperature)))
         seen.append(torch.rand(1).item())
 
     class Pausing(Operators):

@@ -41,8 +41,9 @@ def tokens(features=8):
 def test_sizes_and_indices_are_not_copied_to_the_device_on_each_call(layer):
     model, x = Net(lambda x, layer: layer(x), layer).to("npu"), video()
     check_passes(model, ["patch_conv3d"], x)
-    with standin.counting() as counts:
-        model(x).sum().backward()
+    for _ in range(2):  # the first call of a kind waits to compare the ranks' inputs
+        with standin.counting() as counts:
+            model(x).sum().backward()
     assert not counts.blocking_copies, counts.blocking_copies
     assert not counts.lost_float64, counts.lost_float64
 
