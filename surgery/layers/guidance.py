@@ -197,13 +197,14 @@ class TakeTurns:
         except TypeError:
             trace = "its result can't be pickled"
         trace = max(gather_text(trace or "", self.everyone))  # a hook may leave a trace on one rank only
-        self.report.last_call = "on every rank alike" + (f", because {trace}" if trace else "")
+        how = "on every rank alike" + (f", because {trace}" if trace else "")
         self._outlines.pop(kind, None)
         self._watched_kinds[kind] = traces + 1 if trace else 0
         if not trace:
             _remember(self._outlines, kind, outline)
         elif traces >= _WARMING_CALLS:
             self.report.shared_no_work(trace)
+        self.report.last_call = how
         return result
 
     def _take_turn(

@@ -17,9 +17,10 @@ from surgery.comm.objects import broadcast_tree
 from surgery.pipeline.changes import StageWatch, stage_root
 from surgery.pipeline.leaves import Leaves
 from surgery.pipeline.replay import value_of
+from surgery.sharding.foreign import with_class_of, without_class
 from surgery.sharding.layout import Layout
 from surgery.sharding.region import gathered
-from surgery.sharding.subclass import DistributedTensor, ShardedTensor
+from surgery.sharding.subclass import DistributedTensor, ForeignView, ShardedTensor
 from surgery.sharding.tensor import local_shard
 from surgery.state.effects import Effects
 from surgery.state.watch import Change
@@ -87,6 +88,8 @@ class CallResult:
         self.parts: list[list[Tensor]] = []
         self.differentiable: list[bool] = []
         self._layouts: list[Layout | None] = []
+        #: By position, a micro-batch of each tensor that has another library's class.
+        self._classed: dict[int, Tensor] = {}
         self._effects = Effects(b"", (), ())
 
     def add(self, effects: Effects, tensors: Sequence[Tensor]) -> None:
@@ -95,6 +98,8 @@ class CallResult:
                 "the micro-batches give results or make changes of different kinds. Use microbatches=1."
             )
         values = [gathered(value_of(x)) for x in tensors]
+        self._classed = {index: x for index, x in enumerate(values) if isinstance(x, ForeignView)}
+        values = [without_class(x) if isinstance(x, ForeignView) else x for x in values]
         self._effects = effects
         self._layouts = [x.spec.layout if isinstance(x, ShardedTensor) else None for x in values]
         self.parts.append(
@@ -106,6 +111,9 @@ class CallResult:
         with torch.no_grad():
             parts = zip(self._layouts, zip(*self.parts))
             tensors = [(shards[0] if each is None else each.join(shards)).detach() for each, shards in parts]
+            while self._classed:
+                index, like = self._classed.popitem()
+                tensors[index] = with_class_of(like, tensors[index])
         own = self._effects, tensors, [x.requires_grad for x in self.parts[0]] if self.parts else []
         self._effects, tensors, self.differentiable = broadcast_tree(own, group.size - 1, group)
         return tensors

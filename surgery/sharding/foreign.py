@@ -55,12 +55,17 @@ def without_class(tensor: Tensor) -> Tensor:
 
 def keeping_class(function: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
     """Move the values of a foreign tensor with ``function``. The result has its class and its attributes."""
-    if (moved := function(bare := without_class(tensor))) is bare:
-        return tensor
+    return (
+        tensor if (moved := function(bare := without_class(tensor))) is bare else with_class_of(tensor, moved)
+    )
+
+
+def with_class_of(tensor: Tensor, values: Tensor) -> Tensor:
+    """A view of ``values`` with the class and the attributes of ``tensor``, if it is another library's."""
     if is_foreign(cls := class_of(tensor)):
-        moved = moved.as_subclass(cls)
-        set_attributes(moved, (vars(tensor), slot_values(tensor, cls)))
-    return moved
+        values = values.as_subclass(cls)
+        set_attributes(values, (vars(tensor), slot_values(tensor, cls)))
+    return values
 
 
 def replace_inside(function: Callable[[Tensor], Tensor], tensor: Tensor) -> list[DistributedTensor]:

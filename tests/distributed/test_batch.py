@@ -123,6 +123,20 @@ def test_calls_that_leave_a_trace_are_made_by_all():
 
 
 @pytest.mark.ranks(2)
+def test_state_in_a_closure_is_a_trace():
+    def denoiser():
+        model, outputs = Denoiser().eval(), []
+        model.after = lambda _, out: outputs.append(out) or out * len(outputs)
+        return model
+
+    model, reference = denoiser(), denoiser()
+    reference.load_state_dict(model.state_dict())
+    expected, _ = counted(sample, reference)
+    assert_same(inferred(sample, apply_passes(model, ["cfg_parallel"]), 4, rank()), expected)
+    assert any("its functions and hooks refer to" in reason for reason in report(model).passes[0].unshared)
+
+
+@pytest.mark.ranks(2)
 @torch.no_grad()
 def test_a_branch_that_is_used_early_or_fails():
     model = Denoiser().eval()

@@ -106,5 +106,5 @@ def test_a_single_tile():
     (entry,) = report(model).passes
     assert entry.last_call == "1 tile on every rank alike"
     assert "shared no work 1x: the call has one tile" in str(entry)
-    with pytest.raises(RuntimeError, match="vae_tile shares no work.*the call has one tile"):
+    with pytest.raises(RuntimeError, match=r"vae_tile shares no work.*the call has one tile"):
         apply_passes(reference, ["vae_tile"], strict=True)(x)
