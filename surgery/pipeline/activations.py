@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from surgery._meta import Geometry, dense_like
+from surgery.sharding.foreign import with_class_of
 from surgery.sharding.layout import Layout
 from surgery.sharding.region import Region
-from surgery.sharding.subclass import DistributedTensor, ShardedTensor
+from surgery.sharding.subclass import DistributedTensor, ForeignView, ShardedTensor
 from surgery.sharding.tensor import local_shard, settled, unshard, wrap
 
 
@@ -26,11 +28,15 @@ class StageActivation(NamedTuple):
     local: Tensor
     layouts: tuple[NamedLayout, ...]
     requires_grad: bool
+    #: An empty tensor with the class and the attributes that another library has given a sharded one.
+    sample: Tensor | None
 
     @staticmethod
     def of(tensor: Tensor, regions: Mapping[str, Region]) -> "StageActivation":
         """A layout that belongs to none of ``regions`` is gathered."""
         layouts = []
+        is_classed = isinstance(tensor, ForeignView)
+        sample = with_class_of(tensor, torch.empty(0, device="cpu")) if is_classed else None
         while isinstance(tensor, DistributedTensor):
             if not isinstance(tensor := settled(tensor), ShardedTensor):
                 continue
@@ -41,7 +47,7 @@ class StageActivation(NamedTuple):
             else:
                 layouts.append(NamedLayout(name, layout.dim, layout.bounds, layout.outer, like))
                 tensor = local_shard(tensor, layout)
-        return StageActivation(tensor, tuple(layouts), tensor.requires_grad)
+        return StageActivation(tensor, tuple(layouts), tensor.requires_grad, sample)
 
     def tensor(self, regions: Mapping[str, Region]) -> Tensor:
         """The tensor, in this stage's groups. Its gradient arrives in ``local.grad``."""
@@ -50,4 +56,4 @@ class StageActivation(NamedTuple):
             group, context = regions[name]
             assert context is not None
             tensor = wrap(tensor, Layout(group, dim, bounds, outer), like.on_meta(), context)
-        return tensor
+        return tensor if self.sample is None else with_class_of(self.sample, tensor)

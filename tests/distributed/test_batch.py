@@ -115,6 +115,7 @@ def test_calls_that_leave_a_trace_are_made_by_all():
         (count_calls, "changed the model"),
         (lambda _, out: out + torch.rand(1), "drew random numbers"),
     ):
+        torch.manual_seed(0)
         model = Denoiser().eval()
         model.after = effect
         expected, _ = counted(sample, copy.deepcopy(model))
