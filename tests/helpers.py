@@ -58,6 +58,7 @@ def apply_to_any_size(model, passes, **options):
     surgery.apply_passes(model, passes, **options)
     for _, step in all_steps(model):
         step.report.strict = False
+    return model
 
 
 def check_passes(model, passes, *inputs, method="forward", kwargs=None, tolerance=1e-4, **options):

@@ -99,7 +99,11 @@ class TileCall:
 
 def _kept(constant: Tensor) -> Tensor:
     """A copy that later writes don't reach. Parameters, which offload hooks swap in, stay themselves."""
-    return constant if isinstance(constant, nn.Parameter) else constant.clone()
+    if isinstance(constant, nn.Parameter):
+        return constant
+    if type(constant) is Tensor and constant.numel() and not constant.untyped_storage().nbytes():
+        raise NotParallel("a tile's call keeps a tensor whose memory it has freed")
+    return constant.clone()
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,8 @@ class Tracer(TorchDispatchMode):
         tensors, written = list(operands(args, kwargs)), written_tensors(func, args, kwargs)
         if any(isinstance(tensor, DistributedTensor) for tensor in tensors):
             raise NotParallel("it is given a sharded tensor inside a list or an object")
+        if self.call is not None and "c10d" in func.namespace:
+            raise NotParallel("a tile's call communicates, as FSDP does, so every rank has to make it")
         if wrappers := [type(tensor) for tensor in tensors if is_foreign_wrapper(type(tensor))]:
             return self._call_wrapper(wrappers[0], func, types, args, kwargs)
         if not all(map(self._may_write, written)):

@@ -4,7 +4,7 @@ import contextlib
 import io
 
 import pytest
-from helpers import assert_same, counted, inferred, rank
+from helpers import apply_to_any_size, assert_same, counted, inferred, rank
 from support.place_output import assert_placed
 from vaes import build, build_tiled
 
@@ -19,7 +19,7 @@ def test_each_placement(passes, world_size):
     for x in latent[..., :4], latent:  # one tile, then several
         expected = inferred(model.decode, x)
         for on, host in ("first", False), ("sharded", False), ("all", True):
-            surgery.apply_passes(model, [*passes, ("place_output", {"on": on, "host": host})], strict=True)
+            apply_to_any_size(model, [*passes, ("place_output", {"on": on, "host": host})], strict=True)
             assert_placed(inferred(model.decode, x), expected, on, world_size)
             surgery.undo(model)
 

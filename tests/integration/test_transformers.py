@@ -4,7 +4,7 @@ import diffusers
 import pytest
 import torch
 import transformers
-from helpers import assert_same, check_passes, counted
+from helpers import apply_to_any_size, assert_same, check_passes, counted
 
 from surgery import apply_passes, report, undo
 
@@ -33,7 +33,7 @@ def test_a_pretrained_language_model():
     logits, everything = counted(model, **inputs)
     tokens = model.generate(**inputs, max_new_tokens=6, do_sample=False)
     for passes in "ulysses", "ring":
-        actual, mine = counted(apply_passes(undo(model), passes, strict=True), **inputs)
+        actual, mine = counted(apply_to_any_size(undo(model), passes, strict=True), **inputs)
         assert_same(actual, logits)
         assert mine < 0.6 * everything
         assert model.generate(**inputs, max_new_tokens=6, do_sample=False).equal(tokens)
