@@ -4,6 +4,7 @@ import inspect
 from types import CodeType
 
 from torch import nn
+from torch.nn.utils.parametrize import is_parametrized
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _PRODUCTS = {"matmul", "bmm", "baddbmm", "einsum", "transpose", "mT"}
@@ -43,8 +44,15 @@ def _attends(module: nn.Module) -> bool:
     if isinstance(module, nn.MultiheadAttention) or "scaled_dot_product_attention" in _names_used(module):
         return True
     has_heads = any("head" in name and type(value) is int for name, value in vars(module).items())
-    projects = any(getattr(getattr(child, "weight", None), "ndim", 0) >= 2 for child in module.children())
+    projects = any(map(_has_a_matrix, module.children()))
     return (has_heads and projects) or (has_softmax(module) and bool(_PRODUCTS & _names_used(module)))
+
+
+def _has_a_matrix(module: nn.Module) -> bool:
+    """To read a parametrized weight is to compute it, which moves a spectral norm's state on."""
+    if is_parametrized(module, "weight"):
+        return any(weight.ndim >= 2 for weight in module.parameters())
+    return getattr(getattr(module, "weight", None), "ndim", 0) >= 2
 
 
 def _innermost(modules: set[nn.Module]) -> set[nn.Module]:

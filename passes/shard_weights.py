@@ -60,5 +60,7 @@ def _matrices(module: nn.Module) -> dict[str, nn.Parameter]:
 def _reason(module: nn.Module, weight: Tensor) -> str | None:
     if getattr(module, "max_norm", None) is not None:
         return "with max_norm, it writes to its weight"
+    if getattr(module, "sparse", None) is True:
+        return "its gradient is sparse"
     is_split = any(layout.group.role is Role.FEATURES for layout in layouts_of(weight))
     return "tensor_parallel has split it" if is_split else None

@@ -74,8 +74,8 @@ def _weights(module: nn.Module) -> dict[str, Tensor]:
     """The matrices of a linear layer, of one that is stored transposed, or of torch's attention."""
     if isinstance(module, nn.MultiheadAttention):
         return {name: weight for name, weight in module.named_parameters() if weight.ndim == 2}
-    if isinstance(module, nn.Linear):
-        return {"weight": module.weight}
+    if isinstance(module, nn.Linear):  # to read a parametrized weight is to compute it
+        return {"weight": next(module.parameters()) if is_parametrized(module, "weight") else module.weight}
     own = dict(module.named_parameters(recurse=False))
     if own.keys() == {"weight", "bias"} and not obstacle(own["weight"]) and own["weight"].ndim == 2:
         return {"weight": own["weight"]} if own["bias"].shape == own["weight"].shape[1:] else {}

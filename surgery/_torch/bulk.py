@@ -5,7 +5,7 @@ Their loops are ``map`` and ``itertools``, which run no Python for each item.
 
 from collections.abc import Callable, Iterable, Sequence
 from itertools import chain, compress, filterfalse, repeat
-from operator import attrgetter, is_, is_not, itemgetter, methodcaller, not_
+from operator import attrgetter, contains, is_, is_not, itemgetter, methodcaller, not_
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -79,15 +79,11 @@ def hook_tables(modules: Sequence[nn.Module]) -> list[dict[int, Any]]:
     return list(chain.from_iterable(map(attrgetter("_forward_pre_hooks", "_forward_hooks"), modules)))
 
 
-def training_buffers(modules: Sequence[nn.Module]) -> list[Tensor]:
-    """The persistent buffers of those in training mode."""
-    training = list(filter(attrgetter("training"), modules))
-    return [
-        buffer
-        for module in compress(training, map(attrgetter("_buffers"), training))
-        for name, buffer in module._buffers.items()
-        if buffer is not None and name not in module._non_persistent_buffers_set
-    ]
+def running_statistics(modules: Sequence[nn.Module]) -> list[Tensor]:
+    """Those of the norms in training mode."""
+    tables = list(map(attrgetter("_buffers"), filter(attrgetter("training"), modules)))
+    norms = compress(tables, map(contains, tables, repeat("running_mean")))
+    return [buffer for table in norms for buffer in table.values() if buffer is not None]
 
 
 def write_counts(tensors: Sequence[Tensor]) -> list[int]:

@@ -2,19 +2,18 @@
 
 import json
 import logging
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
-
-import torch
+from types import FunctionType
+from typing import Any, NamedTuple
 
 from surgery.comm.group import Group
 from surgery.comm.host import gather_text
 
-# Another rank's error is raised as the first of these that it is an instance of.
-_KINDS = (FileNotFoundError, OSError, TypeError, ValueError, torch.OutOfMemoryError, RuntimeError)
 _PATIENCE_SECONDS = 10
+_NEVER_REPEATED = (Exception, StopIteration, StopAsyncIteration)
 
 
 class Declined(RuntimeError):
@@ -24,22 +23,33 @@ class Declined(RuntimeError):
 class Failure(NamedTuple):
     """An error, as other ranks hear of it."""
 
-    kind: int | None
+    #: The module and the name of its class, and of the bases, as far as a message is all that they need.
+    kinds: list[tuple[str, str]]
     name: str
     message: str
     declined: bool
 
     @staticmethod
     def of(error: Exception) -> "Failure":
-        kind = next((index for index, kind in enumerate(_KINDS) if isinstance(error, kind)), None)
-        return Failure(kind, type(error).__name__, str(error), isinstance(error, Declined))
+        kinds = [(cls.__module__, cls.__name__) for cls in type(error).__mro__ if _takes_a_message(cls)]
+        return Failure(kinds, type(error).__name__, str(error), isinstance(error, Declined))
 
     def error(self, rank: int, during: str = "") -> Exception:
         """``during`` names the rank's part of a model's call."""
-        kind = RuntimeError if self.kind is None else _KINDS[self.kind]
+        found = (getattr(sys.modules.get(module), name, None) for module, name in self.kinds)
+        kind: type[Exception] = next((cls for cls in found if cls and _takes_a_message(cls)), RuntimeError)
         if during:
             return kind(f"in {during}, rank {rank} raised {self.name}: {self.message}")
-        return kind(f"on rank {rank}: {f'{self.name}: ' * (self.kind is None)}{self.message}")
+        return kind(f"on rank {rank}: {f'{self.name}: ' * (kind.__name__ != self.name)}{self.message}")
+
+
+def _takes_a_message(cls: Any) -> bool:
+    """Whether other ranks can raise it too, so that one ``except`` catches the error on all of them."""
+    if not isinstance(cls, type) or not issubclass(cls, Exception) or cls in _NEVER_REPEATED:
+        return False
+    is_built_in = not isinstance(cls.__init__, FunctionType) and not isinstance(cls.__str__, FunctionType)
+    is_special = issubclass(cls, UnicodeError) or hasattr(cls, "subgroup")
+    return is_built_in and not is_special and not cls.__module__.startswith("surgery.")
 
 
 @contextmanager

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery.comm.collectives import widened
-from surgery.sharding.attention.masks import levelled
+from surgery.sharding.attention.masks import levelled, swamped_rows
 
 #: ("mul", factor), ("add", bias) or ("fill", mask, value): what is done to the scores, in order.
 Step = tuple[Any, ...]
@@ -30,7 +30,8 @@ def fused_attention(
     if query.dtype != dtype and not torch.is_autocast_enabled(query.device.type):
         value = value.to(query.dtype)  # the scores were worked out in a wider dtype
     operands = _Operands(query, key)
-    if _over_keys(query, key, value, dim) and all(operands.absorb(*step) for step in steps):
+    can_fuse = _over_keys(query, key, value, dim) and all(operands.absorb(*step) for step in steps)
+    if can_fuse and operands.has_gradient():
         mask = operands.mask()
         out = F.scaled_dot_product_attention(
             operands.query, key, value, mask, dropout_p, scale=operands.scale
@@ -64,6 +65,7 @@ class _Operands:
             query.size(-2),
             key.size(-2),
         )
+        self._is_tracked = torch.is_grad_enabled() and (query.requires_grad or key.requires_grad)
         self._bias: Tensor | None = None
         self._dropped: Tensor | None = None
         self._fill = -math.inf
@@ -82,6 +84,12 @@ class _Operands:
             return False
         self.query = (self.query * operand).to(self.query.dtype)  # one factor for all keys, such as per head
         return True
+
+    def has_gradient(self) -> bool:
+        """Not so for a query whose scores a bias wipes out, as when ``finfo.min`` is added to all of them."""
+        if self._bias is None or not self._is_tracked:
+            return True
+        return not torch.compiler.is_compiling() and not swamped_rows(self._bias).any()
 
     def mask(self) -> Tensor | None:
         """The mask. This may also zero the queries whose keys are all masked."""

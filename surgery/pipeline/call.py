@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from surgery import _tree
+from surgery._rng import RNG, generators_of, set_state
 from surgery._torch import without_torch_function
 from surgery._torch.bulk import modules_in
 from surgery.comm.failure import Declined, raise_together
 from surgery.comm.group import Group
-from surgery.comm.host import gather_text
+from surgery.comm.host import gather_numbers, gather_text
 from surgery.comm.objects import Link, broadcast_tree, pack
+from surgery.comm.waiting import PeerLost
 from surgery.layers.batch import Batch
 from surgery.pipeline.leaves import Leaves, PlacementCache
 from surgery.pipeline.loss import term_of
@@ -71,6 +73,7 @@ class PipelineCall:
         self.state = CallState(stages.model, list(stages.placement.blocks), self.leaves, self.count)
         self.outcome, self.moves = CallResult(), stages.placement.moves
         self.runs: list[MicrobatchRun] = []
+        self._rng_at_error: RNG | None = None
 
     def forward(self) -> Sequence[Tensor]:
         """The tensors of the result. ``result`` puts them in their places."""
@@ -136,9 +139,19 @@ class PipelineCall:
         error = min(errors, key=lambda error: isinstance(error, Declined), default=None)
         try:
             raise_together(error, self.group, "its pipeline stage")
-        except Exception:
+        except Exception as failure:
             self.leaves.drop_gradients()
+            if not isinstance(failure, (Declined, PeerLost)):
+                self._continue_generators(error is not None)
             raise
+
+    def _continue_generators(self, has_failed: bool) -> None:
+        """From where the first stage that failed has left them, for a caller who catches the error."""
+        with suppress(PeerLost):
+            source = gather_numbers([has_failed], self.group).index([True])
+            rng = self._rng_at_error or RNG(generators_of(self.inputs))
+            for generator, state in zip(rng.sources, broadcast_tree(rng.states, source, self.group)):
+                set_state(generator, state)
 
     def _connect(self) -> None:
         """NCCL connects two ranks on first use, and may hang if it does so while another send is pending."""
@@ -170,8 +183,10 @@ class PipelineCall:
                 if loss_of:
                     result = _tree.replace(Tensor, lambda x: gathered(value_of(x)), result)
                     run.check(losses := [term_of(partial(loss_of, result), self.count)])
-                self.outcome.add(*state.effects(None if loss_of else result))
+                self.outcome.add(*state.effects(None if loss_of else result), run.arrived)
                 run.check(self.outcome.parts[-1])
+        if run.error is not None and self._rng_at_error is None:
+            self._rng_at_error = RNG(generators_of(self.inputs))
         with run.reporting():
             state.end(run.failed)
         return losses

@@ -1,18 +1,22 @@
 """Which of the changes that a call makes go to the other stages."""
 
 from collections.abc import Callable, Sequence
-from itertools import compress
-from operator import methodcaller
+from itertools import compress, repeat
+from operator import attrgetter, is_
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from surgery._snapshot import set_contents
-from surgery._torch.bulk import modules_in, slots_of, training_buffers
+from surgery._torch.bulk import modules_in, running_statistics
 from surgery._tree import ATOMS, find
 from surgery.pipeline.leaves import Leaves
 from surgery.state.effects import Effects
 from surgery.state.watch import HOOKS, OPTIONAL, Change, Changes, Watch, root_of
+
+_PLAIN = frozenset({Tensor, nn.Parameter})
+_MOST_COMPARED_BYTES = 1 << 18
 
 
 def stage_root(
@@ -31,16 +35,34 @@ class StageWatch(Watch):
     """
 
     def __init__(self, root: dict[str, Any], module: nn.Module | None, leaves: Leaves) -> None:
-        self._modules, self._leaves = modules_in([module]) if module is not None else [], leaves
-        self._doubtful = leaves.doubtful(training_buffers(self._modules))
-        super().__init__(root, code=module is not None, by_value=self._doubtful)
+        super().__init__(root, code=module is not None)
+        self._leaves = leaves
+        if leaves.doubtful and module is not None:
+            self._copy_doubtful()
 
-    def note_quiet_buffers(self) -> None:
-        """Compare them no more. Running statistics stay in doubt, since a later call may take other paths."""
-        if self._doubtful:
-            slots = slots_of(self._modules)
-            statistics = compress(slots.tensors, map(methodcaller("startswith", "running_"), slots.names))
-            self._leaves.quiet.update({*map(id, self._doubtful)} - {*map(id, [*self.written(), *statistics])})
+    def doubt(self, model: nn.Module) -> None:
+        """Choose the tensors that a call compares by value. That waits for the device, so they are few.
+
+        They are the small ones that the model holds, until a call has left them alone. Running statistics
+        stay in doubt, since a later call may take other paths.
+        """
+        leaves, tensors = self._leaves, _by_address(self.tensors)
+        buffers = _by_address(running_statistics(modules_in([model])))
+        inputs = _by_address(list(find(Tensor, self.root["inputs"])))
+        new = leaves.unplaced(list(map(tensors.__getitem__, tensors.keys() - leaves.quiet - inputs.keys())))
+        small = [x for x in new if x.nbytes <= _MOST_COMPARED_BYTES and x.is_leaf]
+        leaves.doubtful = {*_by_address([*small, *leaves.unplaced(list(buffers.values()))])}
+        self._addresses = tensors.keys()
+        self._copy_doubtful()
+
+    def trust(self) -> None:
+        self._leaves.quiet.clear()
+        self._leaves.quiet.update(self._addresses - _by_address(self.written()).keys())
+
+    def _copy_doubtful(self) -> None:
+        if self._leaves.doubtful and not self._copies:
+            tensors = _by_address(self.tensors)
+            self.keep_copies(x for address, x in tensors.items() if address in self._leaves.doubtful)
 
     def shared_changes(self) -> Changes:
         changes = self.all_changes(self._leaves.unplaced(self.written()))
@@ -86,3 +108,10 @@ class StageWatch(Watch):
         except TypeError:  # another stage may look for a block's tensors, so they must not stay behind
             return place == HOOKS or next(find(Tensor, value), None) is None
         return False
+
+
+def _by_address(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
+    """The plain ones. An address is what a weight and its stand-ins in different calls have in common."""
+    plain = list(compress(tensors, map(_PLAIN.__contains__, map(type, tensors))))
+    plain = list(compress(plain, map(is_, map(attrgetter("layout"), plain), repeat(torch.strided))))
+    return dict(zip(map(Tensor.data_ptr, plain), plain))

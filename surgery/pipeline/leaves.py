@@ -25,6 +25,8 @@ from surgery.state.placeholder import Placeholder
 
 _requires_grad = attrgetter("requires_grad")
 _layout, _local = attrgetter("spec.layout"), attrgetter("local")
+# The kinds of gradient. A sum has the later one.
+_SPARSE, _DENSE = 1, 2
 
 #: A table, a name in it, the placed buffer that belongs there, and what a block has assigned.
 Rebound = tuple[dict[str, Any], str, Any, Any]
@@ -51,8 +53,8 @@ class PlacementCache(dict[Hashable, tuple[Any, bool, Absent | None]]):
 
     def __init__(self) -> None:
         super().__init__()
-        #: The ids of the buffers whose values a call on this stage has left alone.
-        self.quiet: set[int] = set()
+        #: For evaluation and for training, the addresses of the tensors that the last call has left alone.
+        self.quiet: dict[bool, set[int]] = {}
 
     def clear(self) -> None:
         super().clear()
@@ -72,7 +74,7 @@ class Leaves:
     """
 
     def __init__(self, model: nn.Module, inputs: Any, group: Group, cache: PlacementCache) -> None:
-        self.model, self.group, self.quiet = model, group, cache.quiet
+        self.model, self.group = model, group
         self._slots = slots_of(modules_in([model]))
         sharded = self._slots.where(map(issubclass, map(type, self._slots.tensors), repeat(ShardedTensor)))
         tensors = list(distinct([*self._slots.tensors, *_tree.find(Tensor, inputs)]).values())
@@ -81,6 +83,9 @@ class Leaves:
             self.has_meta_shards = any(map(attrgetter("is_meta"), sharded.tensors))
         self._refuse_converted(self._slots.where(map(has_foreign_class, map(type, self._slots.tensors))))
         is_placed, proxies = self._placements(sharded, cache)
+        self.quiet = cache.quiet.setdefault(model.training, set())
+        #: The addresses of those that this call compares by value, to notice uncounted writes.
+        self.doubtful: set[int] = set()
         self._own = sharded.where(map(and_, is_placed, map(is_, proxies, repeat(None))))
         self._absent = dict(
             compress(zip(map(id, sharded.tensors), proxies), map(is_not, proxies, repeat(None)))
@@ -138,7 +143,8 @@ class Leaves:
             for_each(setitem, slots.tables, slots.names, self._stand_ins_of(slots.tensors))
             with without_torch_function():  # the local shard itself stands in, so that a new layout lasts
                 for_each(Tensor.requires_grad_, map(_local, own), map(_requires_grad, own))
-            for_each(setattr, map(_local, own), repeat(PARAMETER_FLAG), repeat(True))
+            are_parameters = map(getattr, own, repeat(PARAMETER_FLAG), repeat(False))
+            for_each(setattr, map(_local, own), repeat(PARAMETER_FLAG), are_parameters)
             yield
         finally:
             current = map(dict.get, slots.tables, slots.names)
@@ -150,10 +156,6 @@ class Leaves:
     def unplaced(self, tensors: list[Tensor]) -> list[Tensor]:
         """Those that are no weights of this stage alone."""
         return _without(self._local_ids, tensors) if tensors else []
-
-    def doubtful(self, buffers: list[Tensor]) -> list[Tensor]:
-        """Those that must be compared by value, which waits for the device, to notice an uncounted write."""
-        return _without(self.quiet, self.unplaced(buffers))
 
     def places(self, table: Any, name: Any) -> bool:
         """Whether that is the slot of one of this stage's weights."""
@@ -191,12 +193,18 @@ class Leaves:
         """Take the gradient of each tracked tensor from the stand-ins. Collective."""
         stand_ins = self._stand_ins_of(self.tracked)
         here = _have_gradients(stand_ins)
-        parts = {index: shard_like(x.grad, x) for index, x in compress(enumerate(stand_ins), here)}  # type: ignore[arg-type]
+        kinds, parts = [0] * len(here), {}
+        for index, x in compress(enumerate(stand_ins), here):
+            grad: Any = x.grad
+            is_sparse = type(grad) is Tensor and grad.is_sparse
+            kinds[index] = _SPARSE if is_sparse else _DENSE
+            parts[index] = shard_like(grad.to_dense() if is_sparse else grad, x)
         self.drop_gradients()
-        anywhere = map(any, zip(*gather_numbers(here or [0], self.group)))
+        kinds = list(map(max, zip(*gather_numbers(kinds or [0], self.group))))
         gradients: list[Tensor | None] = [None] * len(here)
-        for index, x in compress(enumerate(self.tracked), anywhere):
-            gradients[index] = self._whole_gradient(x, parts.get(index))
+        for index, x in compress(enumerate(self.tracked), kinds):
+            whole = self._whole_gradient(x, parts.get(index))
+            gradients[index] = whole.to_sparse(1) if kinds[index] == _SPARSE else whole
         return gradients
 
     def _whole_gradient(self, x: Any, part: Tensor | None) -> Tensor:

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -83,6 +84,7 @@ class MicrobatchRun:
         self.failed = False
         self._sent: list[Tensor] | None = None
         self._received: list[Tensor] = []
+        self.arrived: list[ref[Tensor]] = []
         self._computing = False
 
     def forward(self, call: Callable[[], Any]) -> Any:
@@ -165,7 +167,9 @@ class MicrobatchRun:
             raise _HandedOn
         handover, activations = message
         self._received = [item.local for item in activations.values() if item.requires_grad]
-        self.log.resume(handover, {n: item.tensor(self._regions) for n, item in activations.items()})
+        values = {n: item.tensor(self._regions) for n, item in activations.items()}
+        self.arrived = list(map(ref, values.values()))
+        self.log.resume(handover, values)
 
     def _hand_on(self) -> None:
         if self.log.is_reading:

@@ -27,6 +27,10 @@ from surgery.state.effects import Effects
 from surgery.state.placeholder import Placeholder
 
 _HOOK = "a hook"
+_NOT_RETAINED = (
+    "pipeline_parallel can't retain_grad() for a tensor that leaves its block, since each rank is left with "
+    "a copy. Use register_hook inside the block, which fires on its stage"
+)
 
 
 class Handover(NamedTuple):
@@ -47,6 +51,8 @@ class Staged(Placeholder):
 
     @classmethod
     def operate(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func is Tensor.retain_grad:
+            raise RuntimeError(_NOT_RETAINED)
         logs = [x.replay_log for x in _tree.find(Staged, (args, kwargs))]
         log = next((log for log in logs if log.is_open), logs[0])
         return log.call(getattr(func, "__name__", "an operator"), func, args, kwargs)
@@ -64,6 +70,12 @@ def value_of(tensor: Tensor) -> Tensor:
     if tensor.value is None:
         raise RuntimeError("a tensor that another pipeline stage computed was not sent to this one")
     return tensor.value
+
+
+def refuse_retained_gradients(tensors: Sequence[Tensor]) -> None:
+    with without_torch_function():
+        if any(x.retains_grad for x in tensors):
+            raise RuntimeError(_NOT_RETAINED)
 
 
 class ReplayLog:
@@ -192,6 +204,7 @@ class ReplayLog:
     def _stage(self, value: Tensor) -> Staged:
         if isinstance(value, Staged):
             return value
+        refuse_retained_gradients([value])
         tensor = self._tensor(self._next_number, Form.of(value), value.requires_grad)
         tensor.value, self._next_number = value, self._next_number + 1
         return tensor

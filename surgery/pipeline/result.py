@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import compress
 from operator import not_
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, nn
@@ -16,7 +17,8 @@ from surgery.comm.group import Group
 from surgery.comm.objects import broadcast_tree
 from surgery.pipeline.changes import StageWatch, stage_root
 from surgery.pipeline.leaves import Leaves
-from surgery.pipeline.replay import value_of
+from surgery.pipeline.replay import refuse_retained_gradients, value_of
+from surgery.pipeline.ties import Ties
 from surgery.sharding.foreign import with_class_of, without_class
 from surgery.sharding.layout import Layout
 from surgery.sharding.region import gathered
@@ -42,6 +44,8 @@ class CallState:
     def begin(self, inputs: Any) -> None:
         self._inputs, self._begun = inputs, self._begun + 1
         self._start = StageWatch(self.root(inputs), self._model, self._leaves)
+        if self._begun == 1:
+            self._start.doubt(self._model)
 
     def at_first_block(self) -> None:
         """Take the snapshot that the stages have in common: up to the first block, all did the same."""
@@ -67,8 +71,8 @@ class CallState:
         return common.effects(result, changes, is_new=self._is_computed)
 
     def end(self, failed: bool) -> None:
-        if not failed and self._begun == self._count:
-            self._start.note_quiet_buffers()
+        if not failed and self._begun == 1:
+            self._start.trust()
         rebound = self._leaves.rebound()
         self._common.take_back()
         if self._begun < self._count:  # each draws the whole batch's random numbers
@@ -90,14 +94,20 @@ class CallResult:
         self._layouts: list[Layout | None] = []
         #: By position, a micro-batch of each tensor that has another library's class.
         self._classed: dict[int, Tensor] = {}
+        self._ties = Ties([], [])
         self._effects = Effects(b"", (), ())
 
-    def add(self, effects: Effects, tensors: Sequence[Tensor]) -> None:
+    def add(self, effects: Effects, tensors: Sequence[Tensor], arrived: Sequence[ref[Tensor]]) -> None:
+        """``arrived`` are the tensors that came from the stage before."""
         if self.parts and effects != self._effects:
             raise RuntimeError(
                 "the micro-batches give results or make changes of different kinds. Use microbatches=1."
             )
-        values = [gathered(value_of(x)) for x in tensors]
+        values = list(map(value_of, tensors))
+        refuse_retained_gradients(values)
+        if not self.parts:
+            self._ties = Ties.of(values, arrived)
+        values = list(map(gathered, values))
         self._classed = {index: x for index, x in enumerate(values) if isinstance(x, ForeignView)}
         values = [without_class(x) if isinstance(x, ForeignView) else x for x in values]
         self._effects = effects
@@ -114,12 +124,14 @@ class CallResult:
             while self._classed:
                 index, like = self._classed.popitem()
                 tensors[index] = with_class_of(like, tensors[index])
-        own = self._effects, tensors, [x.requires_grad for x in self.parts[0]] if self.parts else []
-        self._effects, tensors, self.differentiable = broadcast_tree(own, group.size - 1, group)
+        tracked = [x.requires_grad for x in self.parts[0]] if self.parts else []
+        own = self._effects, self._ties, tensors, tracked
+        self._effects, self._ties, tensors, self.differentiable = broadcast_tree(own, group.size - 1, group)
         return tensors
 
     def apply(self, root: dict[str, Any], tensors: Sequence[Tensor]) -> Any:
         """Make the changes and return the result, with ``tensors`` in their places."""
+        tensors = self._ties.restored(tensors)
         return self._effects.play(root, tensors, write=lambda x, value: x.data.copy_(value.detach()))
 
     def gradients(self, grads: Sequence[Tensor | None], index: int) -> list[Tensor | None]:

@@ -1,12 +1,13 @@
 """The stretch of a call inside which tensors may stay sharded."""
 
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from itertools import compress, repeat
+from itertools import chain, compress, repeat
 from operator import and_, attrgetter, is_not, or_
 from typing import Any, NamedTuple
 from weakref import ref
@@ -32,6 +33,7 @@ from surgery.comm.consistency import consistency_check
 from surgery.comm.group import Group
 from surgery.comm.redistribute import tracks_grad
 from surgery.sharding.context import Context
+from surgery.sharding.copies import Copies
 from surgery.sharding.foreign import has_foreign_class, keeping_class, replace_inside
 from surgery.sharding.memory import Scope
 from surgery.sharding.subclass import (
@@ -64,6 +66,8 @@ _open = _Open()
 _plain = ContextVar("plain_tensors", default=False)
 # Not a context variable, because autograd has threads of its own.
 _reopened: dict[str, tuple[int, range, Group]] = {}
+#: The latest regions that autograd has recorded: the axis, the nodes, the group and the module.
+_closed: deque[tuple[str, range, Group, ref[nn.Module]]] = deque(maxlen=64)
 
 
 def region(axis: str, group: Group, context: Context | None = None) -> AbstractContextManager[None]:
@@ -202,7 +206,7 @@ def run_in_region(
     with same_thread, region(axis, group, context), pending_sums(), Scope() as scope:
         leave = Exit(axis, group, owner, find(Tensor, (args, kwargs)) if torch.is_grad_enabled() else ())
         result = method(*args, **kwargs)
-    number, outlasted = scope.number, ref(scope)
+    number, outlasted, copies = scope.number, ref(scope), Copies()
     del scope
 
     def gather(x: Tensor) -> Tensor:
@@ -210,8 +214,11 @@ def run_in_region(
             if replace_inside(gather, x) and is_foreign_wrapper(type(x)):
                 return leave(x)
             return keeping_class(gather, x) if isinstance(x, ForeignView) else x
+        return copies.make(x, copy) if isinstance(x, DistributedTensor) and not is_weight(x) else x
+
+    def copy(x: Tensor) -> Tensor:
         x = settled(x) if isinstance(x, PartialTensor) else x
-        return leave(gathered(x)) if isinstance(x, DistributedTensor) and not is_weight(x) else x
+        return leave(gathered(x)) if isinstance(x, DistributedTensor) else x
 
     def gather_if_new(x: DistributedTensor) -> Tensor:
         """An older one is no activation of this call, but perhaps an offloaded copy of a split weight."""
@@ -219,8 +226,13 @@ def run_in_region(
         return gather(x) if x.memory.is_newer_than(number) or not is_sharded else x
 
     result = replace(Tensor, gather, (result, args, kwargs), in_place=True)[0]
-    if outlasted() is not None and _holds_activations(owner, number):
+    if holds := outlasted() is not None and _holds_activations(owner, number):
         replace(DistributedTensor, gather_if_new, owner, in_place=True)
+    if views := copies.finish():
+        holders = result, args, kwargs, owner if holds else None
+        result = replace(Tensor, lambda x: views.get(id(x), x), holders, in_place=True)[0]
+    if isinstance(owner, nn.Module) and torch.is_grad_enabled():
+        _closed.append((axis, range(leave.first_node, next_node_number()), group, ref(owner)))
     return result
 
 
@@ -266,4 +278,12 @@ class Boundary:
             each for tensor in operands(args, kwargs) for each in layouts_of(tensor)
         )  # no exit led here
         groups = (layout.group for layout in layouts if layout.group.level == self.group.level)
-        return next((group for group in groups if group.size > 1 or self.group.size == 1), None)
+        own = (group for group in groups if group.size > 1 or self.group.size == 1)
+        return next(chain(own, self._regions_around(running_node_number())), None)
+
+    def _regions_around(self, node: int) -> Iterator[Group]:
+        """The groups of those in which ``node`` was recorded, and that a module around this one opened."""
+        for axis, nodes, group, opener in reversed(_closed):
+            is_outer = axis == self.axis and node in nodes and opener() not in (None, self.owner)
+            if is_outer and self.owner in opener().modules():  # type: ignore[union-attr]
+                yield group

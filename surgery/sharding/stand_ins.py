@@ -104,12 +104,13 @@ def _has_missed_a_write(original: Tensor, copy: Tensor, count: int | None, input
 
 def _overlaps_any(tensor: Tensor, others: Iterable[Tensor]) -> bool:
     with without_any_torch_function():
-        memory = _memory_of(tensor)
-        sharing = (x for x in others if memory is not None and _memory_of(x) == memory)
+        memory = memory_of(tensor)
+        sharing = (x for x in others if memory is not None and memory_of(x) == memory)
         return any(_overlap(Geometry.of(tensor), Geometry.of(x)) for x in sharing)
 
 
-def _memory_of(x: Tensor) -> object:
+def memory_of(x: Tensor) -> object:
+    """Equal for the views of one allocation. None if that can't be told."""
     if isinstance(x, DistributedTensor):
         return x.memory
     return None if isinstance(x, Proxy) or x.layout is not torch.strided or x.is_nested else storage_id(x)

@@ -224,3 +224,15 @@ def test_a_trace_equals_the_code_or_is_refused(function, reason):
         nn.init.ones_(model.linear.bias)
         assert_same(graph([x]), model(x))
     assert state.equal(torch.get_rng_state()) and len(model.listed) == 1 and sys.getprofile() is None
+
+
+def test_a_query_whose_scores_are_wiped_out_keeps_its_gradient():
+    class Additive(Attention):
+        def attend(self, q, k, v, mask):
+            return (q @ k.mT + mask).softmax(-1) @ v
+
+    model, kept = Additive(), torch.arange(7) < 4
+    inputs = [torch.randn(2, 7, 8)]
+    mask = {"mask": torch.zeros(7, 7).masked_fill(~(kept[:, None] & kept), -1e9)}
+    expected = outputs_and_gradients(model, inputs, **mask)
+    assert_same_run(outputs_and_gradients(apply_passes(model, ["fuse_attention"]), inputs, **mask), expected)

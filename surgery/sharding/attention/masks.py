@@ -20,6 +20,11 @@ def causal_mask(positions: Tensor, keys: int) -> Tensor:
     return positions[:, None] >= torch.arange(keys, device=positions.device)
 
 
+def swamped_rows(mask: Tensor) -> Tensor:
+    """Whether each row of an additive mask wipes out all scores, though it masks none for good."""
+    return mask.detach().amax(-1).nan_to_num(neginf=0.0) < _SWAMPING
+
+
 def levelled(query: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     """The same attention, with each row of an additive mask shifted so that its largest value is 0.
 

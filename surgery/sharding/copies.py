@@ -1,0 +1,121 @@
+"""The plain copies that a call hands out in place of its own tensors, and what they must not lose by that."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+import torch
+from torch import Tensor
+
+from surgery._meta import Geometry
+from surgery.comm.redistribute import tracks_grad
+from surgery.sharding.memory import Memory
+from surgery.sharding.subclass import DistributedTensor
+from surgery.sharding.tensor import full_tensor
+
+#: Copies of tensors that had one allocation, each with its place in that.
+Aliases = list[tuple[Geometry, Tensor]]
+
+OUTSIDE_THE_GRAPH = (
+    "a tensor that a call returned or stored is a copy, which the model's later layers did not use. So its "
+    "hooks and retain_grad() would miss their part of the gradient."
+)
+
+
+class Copies:
+    """Those of one call."""
+
+    def __init__(self) -> None:
+        self._by_memory: WeakKeyDictionary[Memory, Aliases] = WeakKeyDictionary()
+        self._shared: list[Aliases] = []
+        self._links: list[tuple[_Link, Tensor]] = []
+
+    def make(self, x: DistributedTensor, gather: Callable[[Tensor], Tensor]) -> Tensor:
+        link = _Link(x) if tracks_grad(x) and not x.is_leaf else None
+        copy = gather(x if link is None else _Tap.apply(x, link))
+        if type(copy) is Tensor:
+            aliases = self._by_memory.setdefault(x.memory, [])
+            aliases.append((Geometry.of(x), copy))
+            self._shared += [aliases] * (len(aliases) == 2)
+            self._links += [(link, copy)] if link and copy.requires_grad else []
+        return copy
+
+    def finish(self) -> dict[int, Tensor]:
+        """By id, what to put in place of some copies, so that they share memory as the originals do."""
+        views: dict[int, Tensor] = {}
+        for aliases in self._shared:
+            views |= {id(copy): view for (_, copy), view in zip(aliases, in_one_memory(aliases))}
+        for link, copy in self._links:
+            link.lead_to(views.get(id(copy), copy))
+        return views
+
+
+def in_one_memory(aliases: Aliases) -> Sequence[Tensor]:
+    geometries, copies = zip(*aliases)
+    if len({(x.dtype, x.device) for x in copies}) > 1:
+        return copies
+    start = min(each.offset for each in geometries)
+    memory = copies[0].new_zeros(max(each.extent for each in geometries) - start)
+    # The gradient goes to the last write, which had best be the tensor that the others are views of.
+    for (_, stride, offset, _), copy in sorted(aliases, key=lambda x: (x[1].requires_grad, x[1].numel())):
+        once = copy[tuple(slice(None if step else 1) for step in stride)]
+        memory.as_strided(once.shape, stride, offset - start).copy_(once)
+    return [
+        (memory if copy.requires_grad else memory.detach()).as_strided(shape, stride, offset - start)
+        for (shape, stride, offset, _), copy in aliases
+    ]
+
+
+class Watched:
+    """Tells whether the user has asked to see the gradient of a tensor, which it does not keep alive."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        handle = tensor.register_hook(lambda _: None)
+        self.hooks, self.tensor = handle.hooks_dict_ref(), ref(tensor)
+        handle.remove()
+
+    @property
+    def retains_grad(self) -> bool:
+        return (tensor := self.tensor()) is not None and tensor.retains_grad
+
+
+class _Link:
+    """Between a distributed tensor and its copy, in the backward pass."""
+
+    def __init__(self, original: Tensor) -> None:
+        self.copy: Watched | None = None
+        #: The part of the original's gradient that came through the copy.
+        self.passed: Tensor | None = None
+        self._total: Tensor | None = None
+        self._is_retained = original.retains_grad
+        original.register_hook(self._check)
+
+    def lead_to(self, copy: Tensor) -> None:
+        self.copy = Watched(copy)
+        if self._is_retained:
+            copy.retain_grad()
+
+    @torch.utils.hooks.unserializable_hook
+    def _check(self, grad: Tensor | None) -> None:
+        passed, self.passed, copy = self.passed, None, self.copy
+        if grad is None or copy is None:
+            return
+        if grad is not passed and (copy.hooks or (copy.retains_grad and not self._is_retained)):
+            raise RuntimeError(f"{OUTSIDE_THE_GRAPH} Ask for it in a forward hook, or inside the model")
+        if self._is_retained:  # so it is on every rank
+            whole, tensor = full_tensor(grad), copy.tensor()
+            self._total = whole.clone() if self._total is None else self._total + whole
+            if tensor is not None:
+                tensor.grad = self._total
+
+
+class _Tap(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, link: _Link) -> Tensor:
+        ctx.link = link
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        ctx.link.passed = grad
+        return grad, None
