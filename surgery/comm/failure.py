@@ -6,8 +6,9 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from surgery.comm.group import Group
 from surgery.comm.host import gather_text
@@ -38,9 +39,17 @@ class Failure(NamedTuple):
         """``during`` names the rank's part of a model's call."""
         found = (getattr(sys.modules.get(module), name, None) for module, name in self.kinds)
         kind: type[Exception] = next((cls for cls in found if cls and _takes_a_message(cls)), RuntimeError)
+        if not issubclass(kind, (OSError, TypeError, ValueError, RuntimeError)):
+            kind = _also_a_runtime_error(cast(type, kind))
         if during:
             return kind(f"in {during}, rank {rank} raised {self.name}: {self.message}")
         return kind(f"on rank {rank}: {f'{self.name}: ' * (kind.__name__ != self.name)}{self.message}")
+
+
+@cache
+def _also_a_runtime_error(kind: type) -> type[Exception]:
+    """That is what a caller may catch for an error of another rank, whatever its class."""
+    return type(kind.__name__, (kind, RuntimeError), {"__module__": kind.__module__})
 
 
 def _takes_a_message(cls: Any) -> bool:

@@ -47,6 +47,8 @@ class Copies:
             views |= {id(copy): view for (_, copy), view in zip(aliases, in_one_memory(aliases))}
         for link, copy in self._links:
             link.lead_to(views.get(id(copy), copy))
+        for held in self._by_memory, self._shared, self._links:  # a caller's closures may keep this object
+            held.clear()
         return views
 
 

@@ -241,6 +241,7 @@ def test_200_calls_with_changing_shapes_leak_nothing(passes):
         return held() | {"cache entries": unbounded}, len(gc.get_objects())
 
     (early, objects), (late, more_objects) = after(range(2, 42)), after(range(42, 202))
+    assert late.pop("files") <= early.pop("files")  # those of earlier tests may still be closing
     assert late == early, (early, late)
     assert more_objects - objects < 160  # less than one for each call
 
