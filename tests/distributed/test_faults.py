@@ -238,7 +238,10 @@ def test_200_calls_with_changing_shapes_leak_nothing(passes):
                 cache.cache_clear()
         for context in Context.by_id.values():
             context.plans.clear()  # bounded too
-        return held() | {"cache entries": unbounded}, len(gc.get_objects())
+        counts, objects = held() | {"cache entries": unbounded}, gc.get_objects()
+        # An abstract class remembers each class that it was asked about, in two objects.
+        known = sum(type(x) is type(len) and x.__name__ == "_destroy" for x in objects)
+        return counts, len(objects) - 2 * known
 
     (early, objects), (late, more_objects) = after(range(2, 42)), after(range(42, 202))
     assert late.pop("files") <= early.pop("files")  # those of earlier tests may still be closing
