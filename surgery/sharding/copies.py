@@ -10,6 +10,7 @@ from torch import Tensor
 from surgery._meta import Geometry
 from surgery.comm.redistribute import tracks_grad
 from surgery.sharding.memory import Memory
+from surgery.sharding.replica import may_overlap
 from surgery.sharding.subclass import DistributedTensor
 from surgery.sharding.tensor import full_tensor
 
@@ -61,11 +62,22 @@ def in_one_memory(aliases: Aliases) -> Sequence[Tensor]:
     # The gradient goes to the last write, which had best be the tensor that the others are views of.
     for (_, stride, offset, _), copy in sorted(aliases, key=lambda x: (x[1].requires_grad, x[1].numel())):
         once = copy[tuple(slice(None if step else 1) for step in stride)]
-        memory.as_strided(once.shape, stride, offset - start).copy_(once)
+        if may_overlap(place := memory.as_strided(once.shape, stride, offset - start)):
+            memory = _overlaid(memory, Geometry.of(place), once)
+        else:
+            place.copy_(once)
     return [
         (memory if copy.requires_grad else memory.detach()).as_strided(shape, stride, offset - start)
         for (shape, stride, offset, _), copy in aliases
     ]
+
+
+def _overlaid(memory: Tensor, place: Geometry, values: Tensor) -> Tensor:
+    """For windows that overlap. Each element is taken from one of them, or its gradient would count twice."""
+    positions = torch.arange(len(memory), device=memory.device).as_strided(*place[:3]).flatten()
+    numbers = torch.arange(len(positions), device=memory.device)
+    sources = positions.new_full(memory.shape, -1).scatter_reduce_(0, positions, numbers, "amax")
+    return torch.where(sources >= 0, values.flatten()[sources], memory)
 
 
 class Watched:

@@ -41,7 +41,7 @@ class Replica:
         self._writes_seen = self.base.memory.writes
 
     def write_back(self, with_autograd: bool) -> None:
-        if self.derived or _may_overlap(self.base):
+        if self.derived or may_overlap(self.base):
             raise self.base.context.error(
                 "this view of a conjugated, expanded or unfolded sharded tensor can't be written to"
             )
@@ -93,7 +93,7 @@ class ReplicaView(DistributedTensor):
             return map_result(_restoring(written), result)
 
 
-def _may_overlap(tensor: Tensor) -> bool:
+def may_overlap(tensor: Tensor) -> bool:
     """Whether two of its elements may be one in memory."""
     reach = 1
     for stride, size in sorted(zip(tensor.stride(), tensor.shape)):

@@ -91,7 +91,7 @@ def test_returned_views_share_memory(name):
         return out, window, row, model.stem.weight.grad
 
     def views(_, x):
-        return x, x[:, :2], x[:, 2:], x[1:, 1:3].t(), x[:1, 1:].detach().expand(2, 3)
+        return x, x[:, :2], x[:, 2:], x.unfold(1, 3, 1), x[:1, 1:].detach().expand(2, 3)
 
     on_both(Features(views), name, use)
 
