@@ -3,7 +3,7 @@
 import pickle
 import random
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -69,8 +69,3 @@ def generators_of(inputs: Any) -> list[torch.Generator]:
     """The default generators of the host and of the devices of ``inputs``, then those among ``inputs``."""
     defaults = default_generators(tensor.device for tensor in find(Tensor, inputs))
     return [*defaults, *find(torch.Generator, inputs)]
-
-
-def rng_digest(generators: Sequence[torch.Generator]) -> int:
-    """A checksum of the generators' states."""
-    return digest(b"".join(map(state_of, generators)))

@@ -222,17 +222,26 @@ class Leaves:
 
 def check_reach(roots: Sequence[Tensor], leaves: Sequence[Tensor]) -> None:
     """Refuse a graph with other leaves, whose gradients would stay on one stage."""
-    known, pending, seen = set(map(id, leaves)), [root.grad_fn for root in roots], set()
-    while pending:
-        if (node := pending.pop()) is None or node in seen:
-            continue
-        seen.add(node)
+    known, nodes = set(map(id, leaves)), [root.grad_fn for root in roots]
+    for node, _ in edges_below(nodes):
         if (leaf := getattr(node, "variable", None)) is not None and id(leaf) not in known:
             raise RuntimeError(
                 f"a tensor of shape {tuple(leaf.shape)} needs a gradient, but it is neither a "
                 "parameter of the model nor an input, or it went through an autograd.Function between blocks"
             )
-        pending += [following for following, _ in node.next_functions]
+
+
+def edges_below(nodes: Iterable[Any]) -> set[tuple[Any, int]]:
+    """All that autograd's graph has from ``nodes`` down: each a node, and which of its results was used."""
+    found, seen = set(), {None, *nodes}
+    pending: list[Any] = list(seen - {None})
+    while pending:
+        for edge in pending.pop().next_functions:
+            found.add(edge)
+            if edge[0] not in seen:
+                seen.add(edge[0])
+                pending.append(edge[0])
+    return found
 
 
 def _without(ids: Container[int], tensors: list[Tensor]) -> list[Tensor]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import ref
 
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch.utils.hooks import unserializable_hook
 
 from surgery._meta import Geometry
 from surgery._torch import without_any_torch_function
+from surgery.pipeline.leaves import edges_below
 from surgery.sharding.copies import OUTSIDE_THE_GRAPH, Watched, in_one_memory
 from surgery.sharding.stand_ins import memory_of
 
@@ -33,7 +34,8 @@ class Ties(NamedTuple):
                 if x.numel() and (memory := memory_of(x)) is not None:
                     sharing[memory][index] = Geometry.of(x)
             edges = {at: (x.grad_fn, x.output_nr) for at, x in enumerate(tensors) if x.grad_fn is not None}
-        earlier, inner = {id(each()) for each in arrived}, _edges_below(edges) if len(edges) > 1 else set()
+        inner = edges_below(node for node, _ in edges.values()) if len(edges) > 1 else set()
+        earlier = {id(each()) for each in arrived}
         used = [at for at, edge in edges.items() if edge in inner or (inner and id(tensors[at]) in earlier)]
         return Ties([each for each in sharing.values() if len(each) > 1], used)
 
@@ -48,18 +50,6 @@ class Ties(NamedTuple):
                 for at, view in zip(each, in_one_memory([(each[at], copies[at]) for at in each])):
                     tensors[at] = view
         return tensors
-
-
-def _edges_below(edges: dict[int, Any]) -> set[Any]:
-    found, pending = set(), [node for node, _ in edges.values()]
-    seen = set(pending)
-    while pending:
-        for edge in pending.pop().next_functions:
-            found.add(edge)
-            if edge[0] is not None and edge[0] not in seen:
-                seen.add(edge[0])
-                pending.append(edge[0])
-    return found
 
 
 def _refuse_hooks(copy: Tensor) -> None:

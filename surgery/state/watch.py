@@ -102,17 +102,16 @@ def node_changes(before: Snapshot) -> list[Change]:
 class Watch(Snapshot):
     """A snapshot that goes on into code, and notices writes to tensors other than inference tensors.
 
-    It keeps copies of the tensors ``by_value``, for the writes that torch does not count, such as a batch
-    norm's and those through ``.data``. To compare them is to wait for the device.
+    ``keep_copies`` is for the writes that torch does not count, such as a batch norm's and those through
+    ``.data``. To compare the copies is to wait for the device.
     """
 
-    def __init__(self, root: Any, *, code: bool = True, by_value: Iterable[Tensor] = ()) -> None:
+    def __init__(self, root: Any, *, code: bool = True) -> None:
         super().__init__(root, code=code)
         with without_torch_function():
             self._counting = list(filterfalse(Tensor.is_inference, self.tensors))
             self._counts = write_counts(self._counting)
         self._copies: list[tuple[Tensor, Tensor]] = []
-        self.keep_copies(by_value)
 
     def keep_copies(self, tensors: Iterable[Tensor]) -> None:
         plain = [x for x in tensors if type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided]
