@@ -42,19 +42,21 @@ class Ties(NamedTuple):
     def restored(self, copies: Sequence[Tensor]) -> Sequence[Tensor]:
         """The copies as views of one memory where they should be, and refusing hooks that would go wrong."""
         tensors = list(copies)
-        for index in self.used:
-            if copies[index].requires_grad and not any(index in each for each in self.aliases):
-                _refuse_hooks(copies[index])
         for each in self.aliases:
             if all(type(copies[at]) is Tensor for at in each):
                 for at, view in zip(each, in_one_memory([(each[at], copies[at]) for at in each])):
                     tensors[at] = view
+        for index in self.used:
+            if copies[index].requires_grad:
+                _refuse_hooks(copies[index], tensors[index])
         return tensors
 
 
-def _refuse_hooks(copy: Tensor) -> None:
-    def check(watched: Watched, _: Tensor | None) -> None:
-        if len(watched.hooks) > 1 or watched.retains_grad:
+def _refuse_hooks(copy: Tensor, shown: Tensor) -> None:
+    """``shown`` is what the caller gets: ``copy``, or a view that stands for it."""
+
+    def check(watched: Watched, own_hooks: int, _: Tensor | None) -> None:
+        if len(watched.hooks) > own_hooks or watched.retains_grad:
             raise RuntimeError(f"under pipeline_parallel, {OUTSIDE_THE_GRAPH}")
 
-    copy.register_hook(unserializable_hook(partial(check, Watched(copy))))
+    copy.register_hook(unserializable_hook(partial(check, Watched(shown), int(shown is copy))))

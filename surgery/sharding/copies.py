@@ -54,22 +54,30 @@ class Copies:
 
 
 def in_one_memory(aliases: Aliases) -> Sequence[Tensor]:
+    """The copies as views of one allocation. That is one of them, if it can be the base of the others."""
     geometries, copies = zip(*aliases)
     if len({(x.dtype, x.device) for x in copies}) > 1:
         return copies
     start = min(each.offset for each in geometries)
-    memory = copies[0].new_zeros(max(each.extent for each in geometries) - start)
-    # The gradient goes to the last write, which had best be the tensor that the others are views of.
+    size, is_tracked = max(each.extent for each in geometries) - start, any(x.requires_grad for x in copies)
+    for place, base in aliases:
+        is_whole = base.numel() == size and base.stride() == place.stride and not may_overlap(base)
+        if is_whole and base.requires_grad == is_tracked:
+            return [x if x is base else _view_of(base, each, x, start) for each, x in aliases]
+    memory = copies[0].new_zeros(size)
+    # The gradient goes to the last write, so that must be one that has a gradient.
     for (_, stride, offset, _), copy in sorted(aliases, key=lambda x: (x[1].requires_grad, x[1].numel())):
         once = copy[tuple(slice(None if step else 1) for step in stride)]
-        if may_overlap(place := memory.as_strided(once.shape, stride, offset - start)):
-            memory = _overlaid(memory, Geometry.of(place), once)
+        if may_overlap(window := memory.as_strided(once.shape, stride, offset - start)):
+            memory = _overlaid(memory, Geometry.of(window), once)
         else:
-            place.copy_(once)
-    return [
-        (memory if copy.requires_grad else memory.detach()).as_strided(shape, stride, offset - start)
-        for (shape, stride, offset, _), copy in aliases
-    ]
+            window.copy_(once)
+    return [_view_of(memory, place, copy, start) for place, copy in aliases]
+
+
+def _view_of(memory: Tensor, place: Geometry, copy: Tensor, start: int) -> Tensor:
+    offset = int(memory.storage_offset()) + place.offset - start
+    return (memory if copy.requires_grad else memory.detach()).as_strided(place.shape, place.stride, offset)
 
 
 def _overlaid(memory: Tensor, place: Geometry, values: Tensor) -> Tensor:

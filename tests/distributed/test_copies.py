@@ -97,6 +97,31 @@ def test_returned_views_share_memory(name):
 
 
 @pytest.mark.ranks(2)
+@both_kinds
+def test_windows_that_are_returned_without_their_base(name):
+    def use(model):
+        left, windows = model(torch.randn(4, 4))
+        left.mul_(2)
+        (left.sum() + windows.square().sum()).backward()
+        return left, windows, model.stem.weight.grad
+
+    on_both(Features(lambda _, x: (x[:, :2], x.unfold(1, 3, 1))), name, use)
+
+
+@pytest.mark.ranks(2)
+def test_the_gradient_of_a_returned_base_includes_its_views():
+    def use(model):
+        out, mean = model(torch.randn(4, 4))
+        out.retain_grad()
+        (out.sum() + mean.square().sum()).backward()
+        return [out.grad]
+
+    on_both(Features(lambda _, x: (x, x[:, :2])), "data_parallel", use)
+    with pytest.raises(RuntimeError, match="would miss their part of the gradient"):
+        use(apply_passes(Features(lambda _, x: (x, x[:, :2])), ["pipeline_parallel"]))
+
+
+@pytest.mark.ranks(2)
 def test_stored_views_share_memory():
     def accumulate(model, x):
         if not hasattr(model, "total"):
