@@ -5,6 +5,7 @@ rank may have let the two in the other way round. So it says in its handshake th
 pass has no handshake, and waits for any call.
 """
 
+import gc
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -125,11 +126,22 @@ def _obstacle(me: Thread) -> str | None:
         return "another thread is in a call over other ranks"
     if any(backward.thread is not me for backward in _backwards.values()):
         return "another thread is in a backward pass"
-    if torch.is_grad_enabled() and any(x.thread is not me and x.thread.is_alive() for x in _open_graphs):
+    if torch.is_grad_enabled() and _has_open_graph(me):
         return (
             "another thread has a result that it may still go backward through (is torch.no_grad() missing?)"
         )
     return None
+
+
+def _has_open_graph(me: Thread) -> bool:
+    """Whether another thread has one. A result that only a reference cycle holds does not count."""
+
+    def found() -> bool:
+        return any(x.thread is not me and x.thread.is_alive() for x in _open_graphs)
+
+    if found():
+        gc.collect()
+    return found()
 
 
 def _wait(name: str, is_free: Callable[[], bool]) -> None:

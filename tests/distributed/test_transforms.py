@@ -72,6 +72,9 @@ def test_threads_that_come_in_another_order_on_each_rank():
 def test_a_call_while_another_thread_may_go_backward():
     model, reference, x = example("ulysses")
     out = apply_passes(model, ["ulysses"])(x)
+    dropped = [model(x)]
+    dropped.append(dropped)  # only the collector can free it
+    del dropped
     with ThreadPoolExecutor(1) as thread:
         with pytest.raises(RuntimeError, match="may still go backward"):
             thread.submit(model, x).result()
