@@ -77,6 +77,7 @@ def test_micro_batches_leave_the_whole_batch_and_an_output_that_can_be_written_t
     assert_same(model[0].latest.detach(), reference[0].latest.detach())
     assert_same_gradients(model, reference)
     assert_same(model(x).mul_(2).detach(), reference(x).detach() * 2)
+    del model[0].latest, model[1].latest  # their graph holds the model, and would stay open for later tests
 
 
 @pytest.mark.ranks(2)
