@@ -16,7 +16,7 @@ from surgery.sharding.context import Context
 from surgery.sharding.region import Boundary
 from surgery.sharding.stand_ins import Unsharded
 
-CONVOLUTIONS = (nn.Conv3d, nn.ConvTranspose3d, nn.Conv2d, nn.ConvTranspose2d)
+CONVOLUTIONS = (nn.Conv3d, nn.ConvTranspose3d, nn.Conv2d, nn.ConvTranspose2d, nn.Conv1d, nn.ConvTranspose1d)
 _ENTRY_POINTS = ("forward", "encode", "decode")
 
 

@@ -29,7 +29,7 @@ class TuningPass(Pass):
             raise ValueError(f"{plan.report.name} conflicts with itself: it is already applied")
         convolutions = set(plan.find(CONVOLUTIONS).values())
         if not convolutions:
-            plan.note("it looks for nn.Conv3d, nn.Conv2d and their transposed forms")
+            plan.note("it looks for nn.Conv3d, nn.Conv2d, nn.Conv1d and their transposed forms")
             return
         changes, description = self.changes()
         context = Context(plan.model, gathers=None, defers=True)

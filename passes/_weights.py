@@ -34,7 +34,7 @@ def _is_offloaded(module: nn.Module, weight: Tensor) -> bool:
 def clash(weight: Tensor, group: Group) -> str | None:
     """Why ``group`` can't shard a weight that other passes may have sharded, if there is a reason."""
     others = (layout.group for layout in layouts_of(weight))
-    if all(group.encloses(other) or other.encloses(group) for other in others):
+    if all(map(group.nests_with, others)):
         return None
     return "its weight is already split over some of these ranks"
 

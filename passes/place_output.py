@@ -6,6 +6,7 @@ from typing import Literal
 from surgery.comm.group import Group
 from surgery.layers.conv import AXIS as WIDTH
 from surgery.layers.conv import PatchConv
+from surgery.mesh.mesh import SPATIAL, spanned
 from surgery.passes._boundaries import has_method
 from surgery.registry import Pass, register_pass
 from surgery.rewrite.edits import wrapper_of
@@ -51,8 +52,8 @@ class PlaceOutputPass(Pass):
         axes = [axis for axis in (TILE, WIDTH) if any(axis in other.axes for other in plan.earlier)]
         if WIDTH not in axes and any(isinstance(module, PatchConv) for module in plan.model.modules()):
             raise ValueError("apply place_output to the module that patch_conv3d was applied to")
-        group = plan.mesh.group(*axes) if axes else Group.alone()
-        width = plan.mesh.group(WIDTH) if WIDTH in axes else Group.alone()
+        group = plan.mesh.group(*spanned(axes)) if axes else Group.alone()
+        width = plan.mesh.group(*SPATIAL) if WIDTH in axes else Group.alone()
         runner = wrapper_of(getattr(owner, name), TileRunner)
         placement = Placement(self.on, self.host, self.dim, path, owner, plan.model, group, width, runner)
         where = _DESCRIPTIONS[self.on] + ", in host memory" * self.host

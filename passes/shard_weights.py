@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from surgery.comm.group import Role
+from surgery.mesh.mesh import spanned
 from surgery.passes._boundaries import add_boundaries, entry_points, keep_padding_zero, watch_weights
 from surgery.passes._weights import clash, split
 from surgery.registry import Pass, register_pass
@@ -31,7 +32,7 @@ class ShardWeightsPass(Pass):
     after = ("tensor_parallel",)
 
     def plan(self, plan: Plan) -> None:
-        group = plan.mesh.group(*self.axes).with_role(Role.WEIGHTS)
+        group = plan.mesh.group(*spanned(self.axes)).with_role(Role.WEIGHTS)
         context = Context(plan.model, plan.report.gathers, plan.strict)
         owners: dict[str, nn.Module] = {}
         seen: set[int] = set()

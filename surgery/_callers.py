@@ -10,6 +10,7 @@ from torch import nn
 from surgery.comm.consistency import CALLERS, Callers
 from surgery.comm.group import Ranks
 from surgery.comm.world import position
+from surgery.mesh.mesh import spanned
 from surgery.pipeline.runner import Runner
 from surgery.rewrite.edits import Retype, Wrap
 from surgery.rewrite.history import Step, all_steps, own_steps
@@ -55,7 +56,7 @@ def record_callers(model: nn.Module, everyone: Ranks) -> None:
     for owner, methods in _steps_by_method(list(dict.fromkeys([*own, *inner]))):
         callers = {}
         for name, steps in methods.items():
-            axes = frozenset(axis for step in steps for axis in step.applied.axes)
+            axes = frozenset(axis for step in steps for axis in spanned(step.applied.axes))
             if len(steps) > 1 and set(everyone).issuperset(ranks_along(axes)):
                 callers[name] = Callers(ranks_along(axes), ranks_along(axes - {"cfg"}))
         if callers:

@@ -10,7 +10,7 @@ import random
 import torch
 import torch.nn.functional as F
 
-from surgery.comm.group import Group
+from surgery.comm.group import Group, Role
 from surgery.sharding.context import Context
 from surgery.sharding.entry import shard_evenly
 from surgery.sharding.layout import Layout
@@ -249,6 +249,13 @@ class Comparison:
             other = shard_evenly(other, group, dim, self.context)
         return plain, other
 
+    def on_grid(self, shape, groups, dims):
+        """As ``tensor``, sharded by each of ``groups`` along its own dim, unevenly at every level."""
+        layouts = [random_layout(self.rng, shape, dim, dim == 0, group) for dim, group in zip(dims, groups)]
+        plain, other = self.tensor(shape)
+        self.log.append(f"  under {layouts}")
+        return plain, distribute(other, layouts[0], self.context, *layouts[1:])
+
     def run(self, source, **pairs):
         """Evaluate ``source`` on both sides, unless plain torch refuses it."""
         self.log.append(source)
@@ -303,6 +310,8 @@ class Comparison:
 
 def run_program(seed, steps, grad=True, groups=None, context=None):
     def operand(shape, may_be_plain):
+        if groups and groups[0].role is Role.POSITIONS and len(shape) >= len(groups) and rng.random() < 0.7:
+            return both.on_grid(shape, groups, rng.sample(range(len(shape)), len(groups)))
         if groups:
             return both.nested(shape, groups)
         return both.tensor(

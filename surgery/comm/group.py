@@ -31,7 +31,7 @@ Ranks = tuple[int, ...]
 class Role(Enum):
     """What a group shards. The value is the level that it nests at, unless it is given another."""
 
-    #: Tokens or pixels. The two levels above are left for further spatial dims.
+    #: Tokens or pixels. A grid over several spatial dims takes the two levels above too.
     POSITIONS = 0
     #: Weights that are stored in shards and gathered for each use, as in FSDP.
     WEIGHTS = 3
@@ -69,6 +69,9 @@ class Group:
     def encloses(self, inner: "Group") -> bool:
         """Whether ``inner`` can shard this group's local shards: all its members must hold the same one."""
         return self.level > inner.level and len({*self.ranks} & {*inner.ranks}) == 1
+
+    def nests_with(self, other: "Group") -> bool:
+        return self.encloses(other) or other.encloses(self)
 
     @staticmethod
     def turn(index: int, count: int, error: Callable[[str], Exception]) -> "Group":

@@ -11,23 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from surgery._meta import dense_meta
 from surgery._torch.compiler import compiling_the_method, without_compiler
 from surgery._tree import operands
-from surgery.comm.group import Group
+from surgery.comm.group import Group, Role
 from surgery.layers.conv import AXIS, Sharding
 from surgery.sharding.layout import Layout
 from surgery.sharding.region import active_group
 from surgery.sharding.subclass import Proxy, ShardedTensor
-from surgery.sharding.tensor import wrap
+from surgery.sharding.tensor import distribute
 
-# Each with the function that makes the local shard.
-_FACTORIES: dict[Any, Callable[..., Tensor]] = {
-    torch.empty: torch.empty,
-    torch.zeros: torch.zeros,
-    Tensor.new_empty: torch.empty,
-    Tensor.new_zeros: torch.zeros,
-}
+_FACTORIES = frozenset({torch.empty, torch.zeros, Tensor.new_empty, Tensor.new_zeros})
 
 
 def filling_methods(module: nn.Module) -> list[str]:
@@ -70,7 +63,7 @@ class ShardBuffers:
         x, group = next(operands(args, kwargs), None), active_group(AXIS)
         if group is None or group.size == 1 or x is None or x.ndim < 4 or isinstance(x, Proxy):
             return method(*args, **kwargs)
-        if isinstance(x, ShardedTensor) and x.group.level:
+        if isinstance(x, ShardedTensor) and x.group.role is not Role.POSITIONS:
             return method(*args, **kwargs)
         with _ShardingBlanks(self, group, x.ndim, x.device):
             return method(*args, **kwargs)
@@ -102,11 +95,13 @@ class _ShardingBlanks(TorchFunctionMode):
             args = args[1:]
         size = args[0] if args and isinstance(args[0], Sequence) else args
         sharding = self.wrapper.sharding
-        if len(size) != self.ndim or min(size) < 1 or size[sharding.dim] < self.group.size:
+        if len(size) != self.ndim or min(size) < 1:
             return None
-        layout = Layout.even(self.group, self.ndim + sharding.dim, size[sharding.dim])
-        local = _FACTORIES[func](layout.local_shape(size), **kwargs)
-        if local.device != self.device:
+        layouts = [
+            Layout.even(group, self.ndim + dim, size[dim])
+            for dim, group in sharding.grid or [(sharding.dim, self.group)]
+            if size[dim] >= group.size
+        ]
+        if not layouts or (element := torch.zeros((), **kwargs)).device != self.device:
             return None
-        like = dense_meta(tuple(size), local.dtype)
-        return wrap(local, layout, like, sharding.context)
+        return distribute(element.expand(*size), layouts[0], sharding.context, *layouts[1:])

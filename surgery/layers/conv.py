@@ -15,7 +15,7 @@ from surgery._torch import HOOK_ATTRIBUTES, MEMBER_ATTRIBUTES
 from surgery._torch.compiler import compiling_the_method, only_inlined
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
-from surgery.sharding.entry import shard_image
+from surgery.sharding.entry import Grid, shard_image, shard_on_grid
 from surgery.sharding.region import Boundary, active_group, open_regions
 
 AXIS = "width"
@@ -36,11 +36,15 @@ def spatial_dim(dim: str | int) -> int:
 
 @dataclass(frozen=True)
 class Sharding:
-    """How a convolution shards its input. Without a group it uses all ranks."""
+    """How a convolution shards its input. Without a group it uses all ranks.
+
+    If several dims are sharded, ``grid`` divides the group between them.
+    """
 
     dim: int
     group: Group | None = None
     context: Context = field(default_factory=partial(Context, defers=True))
+    grid: Grid = ()
 
 
 class PatchConv(nn.Module):
@@ -56,8 +60,9 @@ class PatchConv(nn.Module):
         return run_sharded(self, super().forward, *args, **kwargs)
 
     def extra_repr(self) -> str:
-        name = next(name for name, dim in _DIMS.items() if dim == self.sharding.dim)
-        return f"{super().extra_repr()}, dim={name!r}"
+        dims = dict(self.sharding.grid) or [self.sharding.dim]
+        names = " x ".join(name for name, dim in _DIMS.items() if dim in dims)
+        return f"{super().extra_repr()}, dim={names!r}"
 
 
 class PatchConv3d(PatchConv, nn.Conv3d):
@@ -97,7 +102,7 @@ class PatchConv3d(PatchConv, nn.Conv3d):
 def _run_traced(conv: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from surgery.layers.in_graph import shard_image_in_graph
 
-    if AXIS not in open_regions():
+    if AXIS not in open_regions() or conv.sharding.grid:
         return NotImplemented
     sharding, ranks = conv.sharding, open_regions()[AXIS].group.ranks
     options = AXIS, sharding.dim, len(conv.kernel_size), id(sharding.context), ranks
@@ -112,8 +117,10 @@ def run_sharded(conv: Any, forward: Callable[..., Any], /, *args: Any, **kwargs:
         group = active_group(AXIS) or sharding.group or Group.world()
         boundary = Boundary(AXIS, group, type(conv).__name__, conv)
         return boundary(partial(run_sharded, conv, forward), *args, **kwargs)
-    options = open_regions()[AXIS].group, sharding.dim, len(conv.kernel_size), sharding.context
-    return _with_first_tensor(lambda x: shard_image(x, *options), forward, args, kwargs)
+    group, options = open_regions()[AXIS].group, (len(conv.kernel_size), sharding.context)
+    if sharding.grid and group.size > 1:
+        return _with_first_tensor(lambda x: shard_on_grid(x, sharding.grid, *options), forward, args, kwargs)
+    return _with_first_tensor(lambda x: shard_image(x, group, sharding.dim, *options), forward, args, kwargs)
 
 
 def _with_first_tensor(

@@ -62,11 +62,12 @@ def check_channels(before: Sequence[int], after: Sequence[int]) -> None:
 def by_channels(function: Callable[[Tensor], Tensor], x: Tensor, tail: Sequence[int]) -> Tensor:
     """``function(x)``, which gives the last dims the sizes ``tail`` and treats the others as a batch.
 
-    Such a kernel needs no memory beside its result, so only the limit on elements splits it.
+    Such a kernel needs no memory beside its result, so only the limit on elements splits it. A shard that is
+    sharded again comes back here in its parts.
     """
     budget, lead = current_tuning().budget, x.ndim - len(tail)
     each = max(math.prod(tail), math.prod(x.shape[lead:]))
-    if budget is None or each * math.prod(x.shape[:lead]) <= budget.elements:
+    if budget is None or each * math.prod(x.shape[:lead]) <= budget.elements or hasattr(x, "placements"):
         return function(x)
     shape = (*x.shape[:lead], *tail)
     blocks = split(shape, range(lead), lambda sides: each * math.prod(sides[:lead]) <= budget.elements)

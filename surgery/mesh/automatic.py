@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 
 from surgery.comm.group import Ranks
-from surgery.mesh.mesh import AXES, Mesh
+from surgery.mesh.mesh import AXES, Mesh, spanned
 
 #: The mesh axes of one pass.
 Axes = Sequence[str]
@@ -50,8 +50,8 @@ def collide(mesh: Mesh, axes: Axes, other_mesh: Mesh, other_axes: Axes) -> bool:
     families = _families([axes, other_axes])
     if len(families) < 2 or families.keys().isdisjoint(_ON_THEIR_OWN):
         return False
-    others = other_mesh.partition(*other_axes)
-    return any(len({*part} & {*other}) > 1 for part in mesh.partition(*axes) for other in others)
+    others = other_mesh.partition(*spanned(other_axes))
+    return any(len({*part} & {*other}) > 1 for part in mesh.partition(*spanned(axes)) for other in others)
 
 
 def shorter_side(count: int) -> int:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch.distributed.device_mesh import DeviceMesh
@@ -12,7 +12,9 @@ from surgery.comm.group import Group, Ranks
 from surgery.comm.world import join_if_launched, position
 
 #: From the least communication to the most, which is the order that puts the latter on adjacent ranks.
-AXES = ("data", "cfg", "pipeline", "tile", "width", "ring", "ulysses", "tensor")
+AXES = ("data", "cfg", "pipeline", "tile", "depth", "height", "width", "ring", "ulysses", "tensor")
+#: A pass that names the axis ``width`` works on all of these.
+SPATIAL = ("depth", "height", "width")
 
 #: In place of one size: whatever makes the sizes fit.
 INFER = -1
@@ -48,7 +50,7 @@ class Mesh:
             raise TypeError(
                 f"mesh must be a dict such as {{'width': 2}}, a Topology or a DeviceMesh, not {spec!r}"
             )
-        if needed and not any(axis in mesh.sizes for axis in needed):
+        if needed and not any(axis in mesh.sizes for axis in spanned(needed)):
             raise ValueError(
                 f"the passes need a mesh axis named {' or '.join(map(repr, needed))}: got {mesh}"
             )
@@ -76,6 +78,11 @@ class Mesh:
             return self.given_groups[spread[0]]
         return Group.from_partition(self.partition(*axes))
 
+    def spatial_groups(self) -> dict[str, Group]:
+        """Those of the spatial axes that have several ranks, each at its level, from the outermost in."""
+        axes = [axis for axis in SPATIAL if self.sizes.get(axis, 1) > 1]
+        return {axis: replace(self.group(axis), level=len(axes) - 1 - at) for at, axis in enumerate(axes)}
+
     def __str__(self) -> str:
         if self.automatic:
             return f"{len(self.ranks)} rank{'s' * (len(self.ranks) > 1)} (automatic mesh)"
@@ -85,6 +92,11 @@ class Mesh:
                 f"ranks {first} to {last}" if last > first else f"rank {last}"
             )
         return product(self.sizes)
+
+
+def spanned(axes: Collection[str]) -> list[str]:
+    """The axes that passes with these ``axes`` work on."""
+    return list(dict.fromkeys(each for axis in axes for each in (SPATIAL if axis == "width" else [axis])))
 
 
 def _from_device_mesh(mesh: DeviceMesh) -> Mesh:

@@ -23,11 +23,11 @@ from surgery.comm.world import (
     position,
     ranks_per_node,
 )
-from surgery.mesh.mesh import AXES, INFER, Mesh, check_sizes, fit, product
+from surgery.mesh.mesh import AXES, INFER, SPATIAL, Mesh, check_sizes, fit, product
 
 T = TypeVar("T")
 
-_VAE_AXES = ("tile", "width")
+_VAE_AXES = ("tile", *SPATIAL)
 _MODEL_AXES = tuple(axis for axis in AXES if axis not in _VAE_AXES)
 
 
@@ -35,12 +35,12 @@ _MODEL_AXES = tuple(axis for axis in AXES if axis not in _VAE_AXES)
 class Topology:
     """The degree of each axis in a job with a model and a VAE, to be given as ``mesh=``.
 
-    The model's degrees, ``data`` to ``ulysses``, multiply to the world size. The VAE's ``tile`` and
-    ``width`` arrange the same ranks in another way. One degree may be -1, and is then inferred.
+    The model's degrees, ``data`` to ``ulysses``, multiply to the world size. The VAE's ``tile``, ``depth``,
+    ``height`` and ``width`` arrange the same ranks in another way. One degree may be -1, and is inferred.
     The more an axis communicates, the closer its ranks are. Making a topology sends no message.
 
     Args:
-        separate_vae: Set the last ``tile * width`` ranks aside for the VAE, and give the model the rest.
+        separate_vae: Set the last ranks aside for the VAE, and give the model the rest.
     """
 
     data: int = 1
@@ -52,6 +52,8 @@ class Topology:
     tile: int = 1
     width: int = 1
     separate_vae: bool = False
+    height: int = 1
+    depth: int = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.separate_vae, bool):

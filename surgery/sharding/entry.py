@@ -1,17 +1,20 @@
 """Sharding a tensor as it enters a layer, beneath the levels at which it is sharded already."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
 from surgery._torch.subclasses import is_foreign_wrapper
-from surgery.comm.group import Group
+from surgery.comm.group import Group, Role
 from surgery.sharding.context import Context
 from surgery.sharding.foreign import groups_beneath, has_foreign_class, keeping_class
 from surgery.sharding.layout import Layout
 from surgery.sharding.rules.convolution import keeps_layout
 from surgery.sharding.subclass import DistributedTensor, PartialTensor, Proxy, ShardedTensor, fits_inside
 from surgery.sharding.tensor import distribute, map_local, settled
+
+#: Negative spatial dims, each with the group that shards it, from the outermost level in.
+Grid = Sequence[tuple[int, Group]]
 
 
 def at_level(function: Callable[[Tensor], Tensor], x: Tensor, group: Group) -> Tensor:
@@ -82,3 +85,34 @@ def shard_image(x: Tensor, group: Group | None, dim: int, spatial_dims: int, con
     if layout is None and x.size(dim) == 1:
         return x
     return distribute(x, Layout.even(group, x.ndim + dim, x.size(dim)), context)
+
+
+def shard_on_grid(x: Tensor, grid: Grid, spatial_dims: int, context: Context) -> Tensor:
+    """As ``shard_image``, for several spatial dims at once."""
+    groups = [group for _, group in grid]
+
+    def shard(part: Tensor) -> Tensor:
+        return shard_on_grid(part, grid, spatial_dims, context)
+
+    if has_foreign_class(type(x)):
+        return shard_foreign(shard, x, groups[0], context)
+    present: dict[Group, Layout] = {}
+    if isinstance(x := settled(x), ShardedTensor) and x.group.size > 1:
+        if x.group.role is not Role.POSITIONS:
+            return map_local(shard, x) if all(map(x.group.encloses, groups)) else x
+        if x.group not in groups:  # the caller has sharded it in another way
+            return shard_image(x, None, -1, spatial_dims, context)
+        layouts = x.spec.layout, *(each.layout for each in x.spec.agreed_inner([x.spec.layout.dim]))
+        present = {layout.group: layout for layout in layouts}
+    if isinstance(x, Proxy) or x.ndim <= spatial_dims or not x.numel():
+        return x
+    wanted = []
+    for dim, group in grid:
+        layout, first = present.get(group), x.ndim - spatial_dims
+        stays = layout and (layout.dim < first - 1 or (layout.dim, layout.outer) == (x.ndim + dim, 1))
+        if not stays and -dim <= spatial_dims and (layout or x.size(dim) > 1):
+            layout = Layout.even(group, x.ndim + dim, x.size(dim))
+        wanted += [layout] if layout else []
+    if not wanted or wanted == list(present.values()):
+        return x
+    return distribute(x, wanted[0], context, *wanted[1:])

@@ -24,9 +24,7 @@ from surgery.local.device import gives_contiguous_results
 from surgery.local.lazy import LazyView
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout, Partial
-from surgery.sharding.spec import Inner, Spec
-
-_MOST_INNER = 3
+from surgery.sharding.spec import Inner, Spec, latest
 
 
 class Move(Enum):
@@ -265,7 +263,7 @@ class Call:
         geometry, device = Geometry.of(self.out if like is None else like), self.device
         if gives_contiguous_results(device) and not _chooses_strides(self.func):
             geometry = Geometry.dense(geometry.shape, geometry.dtype)
-        return Spec.of(geometry, device, layout, self.context, self._inner(layout.group), lazy=lazy)
+        return Spec.of(geometry, device, layout, self.context, self._inner(layout.group, geometry), lazy=lazy)
 
     def summed(self, group: Group, like: Tensor | None = None) -> Spec:
         """The spec of a result that is the sum of the ranks' terms."""
@@ -302,12 +300,12 @@ class Call:
             return partial(_call_with_rest, func, rest, self.kwargs)
         return partial(func, **self.kwargs) if self.kwargs else func
 
-    def _inner(self, group: Group) -> tuple[Inner, ...]:
-        specs = [x.spec for x in self.tensors if x.spec is not None] if group.level else []
+    def _inner(self, group: Group, result: Geometry) -> tuple[Inner, ...]:
+        operands = sorted(self.tensors, key=Operand.numel, reverse=True) if group.level else []
+        specs = [x.spec for x in operands if x.spec is not None]
         direct = (Inner(s.layout, s.context) for s in specs if _shards_positions(s) and not group.takes_turns)
-        return tuple(dict.fromkeys([*direct, *(inner for spec in specs for inner in spec.inner)]))[
-            :_MOST_INNER
-        ]
+        found = [*direct, *(inner for spec in specs for inner in spec.inner_for(result))]
+        return latest(inner for inner in found if inner.layout.group.level < group.level)
 
 
 def _shards_positions(spec: Spec) -> bool:

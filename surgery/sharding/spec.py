@@ -1,6 +1,7 @@
 """All that there is to a distributed tensor, apart from its values."""
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -10,16 +11,35 @@ from torch import Tensor
 
 from surgery._meta import Geometry, dense_like, dense_strides, stride_order
 from surgery._torch import wrapper_arguments
+from surgery.comm.group import Role
 from surgery.local.lazy import LazyView
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout, Partial
 
+_MOST_INNER = 3
+
 
 class Inner(NamedTuple):
-    """A way in which a local shard is sharded again."""
+    """A way in which a local shard is sharded again. ``inner`` is that of its spec."""
 
     layout: Layout
     context: Context
+    inner: tuple["Inner", ...] = ()
+
+
+def latest(inner: Iterable[Inner]) -> tuple[Inner, ...]:
+    """The first few for each level."""
+    counts, kept = Counter[int](), []
+    for each in dict.fromkeys(inner):
+        counts[each.layout.group.level] += 1
+        kept += [each] * (counts[each.layout.group.level] <= _MOST_INNER)
+    return tuple(kept)
+
+
+def nesting(inner: Iterable[Inner]) -> tuple[Inner, ...]:
+    """One for each level, from the outermost in, each with those beneath it."""
+    ordered = sorted(inner, key=lambda each: -each.layout.group.level)
+    return tuple(each._replace(inner=tuple(ordered[at + 1 :])) for at, each in enumerate(ordered))
 
 
 @dataclass(frozen=True, eq=False)
@@ -131,8 +151,23 @@ class Spec:
 
     def agreed_inner(self, moved: Collection[int] = ()) -> tuple[Inner, ...]:
         """How every rank shards its local shard for a collective that changes the dims ``moved``."""
-        for layout, context in self.inner:
-            dims = [d for d, size in enumerate(self.geometry.shape) if size == layout.size and d not in moved]
-            if dims:
-                return (Inner(layout.at(layout.dim if layout.dim in dims else dims[0]), context),)
-        return ()
+        found: list[Inner] = []
+        for layout, context, _ in self.inner:
+            taken, group = {*moved, *(each.layout.dim for each in found)}, layout.group
+            dims = [d for d, size in enumerate(self.geometry.shape) if size == layout.size and d not in taken]
+            if dims and all(group.nests_with(each.layout.group) for each in found):
+                found.append(Inner(layout.at(layout.dim if layout.dim in dims else dims[0]), context))
+        return nesting(found)
+
+    def inner_for(self, result: Geometry, is_view: bool = False) -> tuple[Inner, ...]:
+        """``inner``, for a result. On a spatial grid each halo needs it, so it follows the dims closely."""
+        if not self.inner or not self.is_sharded or self.layout.group.role is not Role.POSITIONS:
+            return self.inner
+        followed, (shape, stride, _, _) = [], self.geometry
+        for layout, context, _ in self.agreed_inner([self.layout.dim]):
+            dim, sides = layout.dim, list(zip(result.shape, result.stride))
+            if is_view and (shape[dim], stride[dim]) in sides:
+                followed.append(Inner(layout.at(sides.index((shape[dim], stride[dim]))), context))
+            elif len(sides) == len(shape) and result.shape[dim] not in (1, shape[dim]):
+                followed.append(Inner(Layout.even(layout.group, dim, result.shape[dim]), context))
+        return latest([*followed, *self.inner])

@@ -281,12 +281,12 @@ def nesting_of(tensor: Tensor) -> list[Inner]:
     """How any tensor is sharded, from the outermost level in."""
     if not isinstance(tensor, ShardedTensor):
         return []
-    own = Inner(tensor.spec.layout, tensor.context)
+    own = Inner(tensor.spec.layout, tensor.context, tensor.spec.inner)
     return [own, *nesting_of(tensor.local)] if tensor.group.level else [own]
 
 
 def layouts_of(tensor: Tensor) -> list[Layout]:
-    return [layout for layout, _ in nesting_of(tensor)]
+    return [each.layout for each in nesting_of(tensor)]
 
 
 def fits_inside(tensor: ShardedTensor, group: Group) -> bool:

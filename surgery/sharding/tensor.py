@@ -61,16 +61,19 @@ def from_shard(local: Tensor, spec: Spec) -> ShardedTensor:
     return attach(in_order(local.detach() if local.requires_grad else local, spec.order), spec)
 
 
-def wrap(local: Tensor, layout: Layout, like: Tensor, context: Context) -> ShardedTensor:
+def wrap(
+    local: Tensor, layout: Layout, like: Tensor, context: Context, inner: tuple[Inner, ...] = ()
+) -> ShardedTensor:
     """``from_shard``, for a tensor with the shape and strides of the dense tensor ``like``."""
-    return from_shard(
-        local, Spec.of(Geometry.of(like)._replace(dtype=local.dtype), local.device, layout, context)
-    )
+    geometry = Geometry.of(like)._replace(dtype=local.dtype)
+    return from_shard(local, Spec.of(geometry, local.device, layout, context, inner))
 
 
-def distribute(tensor: Tensor, layout: Layout, context: Context) -> ShardedTensor:
-    """A copy of any tensor under ``layout``."""
-    return wrap(local_shard(tensor, layout).clone(), layout, dense_like(tensor), context)
+def distribute(tensor: Tensor, layout: Layout, context: Context, *inner: Layout) -> ShardedTensor:
+    """A copy of any tensor under ``layout``, whose local shards are sharded again under ``inner``."""
+    local, beneath = local_shard(tensor, layout), tuple(Inner(each, context) for each in inner)
+    local = distribute(local, inner[0], context, *inner[1:]) if inner and local.numel() else local.clone()
+    return wrap(local, layout, dense_like(tensor), context, beneath)
 
 
 def map_local(function: Callable[[Tensor], Tensor], tensor: ShardedTensor) -> ShardedTensor:
@@ -265,10 +268,12 @@ def _across(
         inner = nesting_of(local := settled(local))
     if not inner or inner[0].layout.dim in dims:
         return collective(full_tensor(local))
-    layout, context = inner[0]
+    layout, context, beneath = inner[0]
     part = _across(group, collective, local_shard(local, layout), inner[1:], dims)
     shape = (*part.shape[: layout.dim], layout.size, *part.shape[layout.dim + 1 :])
-    return wrap(part, layout, dense_meta(shape, part.dtype), context) if all(shape) else part.reshape(shape)
+    if not all(shape):
+        return part.reshape(shape)
+    return wrap(part, layout, dense_meta(shape, part.dtype), context, beneath)
 
 
 def _gathered(local: Tensor, layout: Layout, like: Tensor, inner: Sequence[Inner]) -> Tensor:
@@ -279,7 +284,7 @@ def _gathered(local: Tensor, layout: Layout, like: Tensor, inner: Sequence[Inner
     if layout.group.size == 1 or layout.group.takes_turns:
         full = full.clone()  # it may alias the shard
     if isinstance(full, ShardedTensor):
-        return wrap(full.local, full.spec.layout, like, full.context)
+        return wrap(full.local, full.spec.layout, like, full.context, full.spec.inner)
     return in_order(full, order).as_strided(like.shape, like.stride()).detach()
 
 

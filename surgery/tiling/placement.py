@@ -118,12 +118,12 @@ class Placement:
                 raise ValueError(
                     f"place_output can't shard dim {self.dim} of a result of shape {tuple(x.shape)}"
                 )
+            x = full_tensor(x) if isinstance(x, ShardedTensor) and x.group.level else x
             mine = local_shard(x, Layout.even(self.group, self.dim % x.ndim, x.size(self.dim)))
             return mine.clone(memory_format=torch.contiguous_format)
         mine = x
-        if isinstance(x, ShardedTensor) and x.group == self.group:
-            mine = local_shard(
-                x, replace(x.spec.layout, bounds=(0, *[x.spec.layout.period] * self.group.size))
-            )
+        while isinstance(mine, ShardedTensor):
+            layout = mine.spec.layout
+            mine = local_shard(mine, replace(layout, bounds=(0, *[layout.period] * layout.group.size)))
         mine = full_tensor(mine)
         return torch.empty(x.shape, dtype=x.dtype, device="meta") if self.group.rank else mine.contiguous()

@@ -7,7 +7,7 @@ from functools import cached_property
 
 from surgery.comm.group import Group
 from surgery.layers.conv import AXIS as WIDTH
-from surgery.mesh.mesh import Mesh
+from surgery.mesh.mesh import SPATIAL, Mesh
 
 AXIS = "tile"
 
@@ -38,8 +38,8 @@ class Ranks:
 
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
-        self._tile, self._both = mesh.group(AXIS), mesh.group(AXIS, WIDTH)
-        self._width = mesh.group(WIDTH)
+        self._tile, self._both = mesh.group(AXIS), mesh.group(AXIS, *SPATIAL)
+        self._width = mesh.group(*SPATIAL)
 
     @cached_property
     def _schedules(self) -> dict[tuple[tuple[int, ...], bool], TileSchedule]:
@@ -63,7 +63,7 @@ class Ranks:
             mesh = Mesh({AXIS: everyone.size // width, WIDTH: width}, mesh.ranks)
             team = mesh.group(WIDTH)
         if sharded:
-            firsts = [min(ranks) for ranks in mesh.partition(WIDTH) if ranks[0] in everyone.ranks]
+            firsts = [min(ranks) for ranks in mesh.partition(*SPATIAL) if ranks[0] in everyone.ranks]
         else:
             firsts, team = list(everyone.ranks), Group.alone()
         leaders = tuple(everyone.ranks.index(firsts[owner]) for owner in balance(costs, len(firsts)))

@@ -5,10 +5,10 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import assert_same
+from helpers import assert_same, check_passes
 from stacks import Stack
 
-from distributed import test_sequence
+from distributed import test_grid, test_sequence
 from surgery import RankPool, apply_passes, pipeline_step, stage_of, undo
 
 
@@ -41,3 +41,16 @@ def test_three_optimizer_steps_on_data_tensor_and_pipeline():
 @pytest.mark.ranks(8)
 def test_a_half_precision_ring_does_not_drift():
     test_sequence.test_a_half_precision_ring_does_not_drift()
+
+
+@pytest.mark.ranks(8)
+def test_three_spatial_dims(trial):
+    check_passes(test_grid.unet(), ["patch_conv3d"], torch.randn(1, 2, 9, 12, 13), mesh=test_grid.CUBE)
+    test_grid.spatial_operations(test_grid.CUBE, 25, trial)
+    test_grid.programs(test_grid.CUBE, 8, trial)
+
+
+@pytest.mark.ranks(8)
+def test_a_spatial_grid_for_each_replica():
+    passes, mesh = ["patch_conv3d", "data_parallel"], {"data": 2} | test_grid.SQUARE
+    check_passes(test_grid.unet(), passes, torch.randn(3, 2, 6, 9, 9), mesh=mesh)

@@ -10,6 +10,7 @@ from torch import Tensor
 from surgery._meta import stride_order
 from surgery._torch import suggest_memory_format
 from surgery._torch.compiler import is_tracing
+from surgery.comm.group import Role
 from surgery.comm.intervals import Interval
 from surgery.local.convolution import Convolution, ConvolutionCall, Convolver
 from surgery.local.lazy import LazyView
@@ -25,7 +26,7 @@ C = TypeVar("C", bound=ConvolutionCall)
 
 def keeps_layout(layout: Layout, first_spatial: int) -> bool:
     """Whether a convolution can run on a tensor as it is sharded: along the batch or a whole spatial dim."""
-    spatial = layout.dim >= first_spatial and layout.outer == 1 and not layout.group.level
+    spatial = layout.dim >= first_spatial and layout.outer == 1 and layout.group.role is Role.POSITIONS
     return layout.group.size == 1 or layout.dim < first_spatial - 1 or spatial
 
 
@@ -45,7 +46,7 @@ def convolution(
         return None
     layout, like = input.layout, call.in_format(_memory_format(input, weight))
     dim, weights = layout.dim, replicas(layout, weight, bias)
-    if layout.group.level:
+    if layout.group.level and _is_along_batch(input, count):
         return _on_samples(call, input, weight, bias, like, stride, padding, dilation, groups)
     conv = _described(Convolution, call, input, weight, like, stride, dilation, groups)
     if padding == "same":  # an even kernel takes the odd cell at the far end
@@ -67,7 +68,11 @@ def convolution(
         return partial(_on_one_part, conv.plan(padded(_view_of_length(input, length))))
 
     is_lazy = not any(x.tracked for x in call.tensors) and not is_tracing()
-    if (axis := dim - conv.first_spatial) < 0 and is_lazy and layout.length:
+    axis = dim - conv.first_spatial
+    if layout.group.level:
+        on_slab = partial(_on_slab, conv, [*pads[:axis], (0, 0), *pads[axis + 1 :]])
+        kernel, source, layout = windowed(input, like.size(dim), needs, lambda *_: on_slab)
+    elif axis < 0 and is_lazy and layout.length:
         kernel, source = conv.plan(padded(input.view)), input.parts
     elif axis < 0:
         kernel, source = unless_idle(on_tensor(layout.length or 1), layout), input.local
@@ -97,10 +102,12 @@ def transposed_convolution(
     if not isinstance(input, Sharded) or not keeps_layout(input.layout, input.ndim - count):
         return None
     layout, like = input.layout, call.in_format(_memory_format(input, weight))
-    if layout.group.level:
+    if layout.group.level and _is_along_batch(input, count):
         return _on_samples(call, input, weight, bias, like, stride, padding, output_padding, groups, dilation)
     conv = _described(TransposedConvolution, call, input, weight, like, stride, dilation, groups)
     axis, cropped, sizes = layout.dim - conv.first_spatial, per_dim(padding, count), list(like.shape[-count:])
+    margins = ([*each[:axis], 0, *each[axis + 1 :]] for each in (cropped, per_dim(output_padding, count)))
+    dim, options = layout.dim, (stride, *margins, groups, dilation)
 
     def needs(start: int, stop: int) -> Interval:
         return conv.inputs_for(axis, start + cropped[axis], stop + cropped[axis])
@@ -108,6 +115,8 @@ def transposed_convolution(
     def kernel_for(start: int, stop: int) -> Kernel:
         first, last = needs(start, stop)
         starts = [*cropped[:axis], start + cropped[axis] - first * conv.stride[axis], *cropped[axis + 1 :]]
+        if input.group.level:
+            return lambda *tensors: call.func(*tensors, *options).narrow(dim, starts[axis], stop - start)
         own = [*sizes[:axis], stop - start, *sizes[axis + 1 :]]
         return partial(_on_one_part, conv.plan(_view_of_length(input, last - first), starts, own))
 
@@ -149,6 +158,20 @@ def _view_of_length(x: Sharded, length: int) -> LazyView:
 
 def _on_one_part(convolve: Convolver, local: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return convolve((local,), weight, bias)
+
+
+def _on_slab(
+    conv: Convolution, pads: list[Interval], local: Tensor, weight: Tensor, bias: Tensor | None
+) -> Tensor:
+    """The shard has its halos, and may be sharded again along another spatial dim."""
+    if any(before != after for before, after in pads):
+        local = F.pad(local, [size for before, after in reversed(pads) for size in (0, after - before)])
+    padding = [before for before, _ in pads]
+    return conv.function(local, weight, bias, conv.stride, padding, conv.dilation, conv.groups)
+
+
+def _is_along_batch(x: Sharded, spatial_dims: int) -> bool:
+    return x.layout.dim < x.ndim - spatial_dims
 
 
 def _on_samples(

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from surgery._meta import blank, dense_like
+from surgery.comm.group import Role
 from surgery.sharding.layout import Layout
 from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, rule
 from surgery.sharding.rules.pointwise import pointwise
@@ -20,10 +21,12 @@ aten = torch.ops.aten
 def new(call: Call, x: Sharded, size: list[int], *args: Any, **kwargs: Any) -> OpPlan:
     """One with as many dims as ``x`` is sharded along the same one, ready for shards to be written to it."""
     layout, group, func = x.layout, x.group, call.func
-    length = size[layout.dim] if len(size) == x.ndim else 1
-    if length != layout.size and length >= group.size > 1 and not group.level:
+    if len(size) != x.ndim:
+        return _plain(call, x)
+    length, is_spatial = size[layout.dim], group.role is Role.POSITIONS and group.size > 1
+    if length != layout.size and length >= group.size and is_spatial:
         layout = Layout.even(group, layout.dim, length)
-    if length != layout.size or length == 1:
+    if length != layout.size or (length == 1 and not is_spatial):
         return _plain(call, x)
     shape = layout.local_shape(size)
     return OpPlan(lambda local: func(local, shape, *args, **kwargs), [x.local], call.sharded(layout))

@@ -28,7 +28,9 @@ class _View(NamedTuple):
 
 
 def _spec(x: Sharded, layout: Layout, like: Tensor, **changes: Any) -> Spec:
-    return x.spec.replace(**{"geometry": Geometry.of(like), "placement": layout, "lazy": None} | changes)
+    geometry, spec = Geometry.of(like), x.spec
+    inner = spec.inner_for(geometry, is_view=True)
+    return spec.replace(**{"geometry": geometry, "placement": layout, "inner": inner, "lazy": None} | changes)
 
 
 def _view(x: Sharded, take: Callable[[Tensor], Tensor], layout: Layout, like: Tensor) -> OpPlan:
