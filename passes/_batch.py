@@ -25,7 +25,7 @@ class BatchPass(Pass):
         dim: The batch dim of the inputs. Default: 0, or 1 for a model that takes the sequence first.
     """
 
-    conflicts = ("vae_tile", "place_output")
+    conflicts = ("vae_tile",)
 
     dim: int | None = None
 
@@ -39,7 +39,7 @@ class BatchPass(Pass):
             raise ValueError(f"{plan.report.name} conflicts with itself: it is already applied")
         dim = next((other.dim for other in passes if other.dim is not None), None)
         group = plan.mesh.group(*sorted(axes)).with_role(Role.BATCH)
-        context = Context(plan.model, plan.report.gathers, plan.strict)
+        context = Context.of(plan)
 
         modules = outermost_callable(plan)
         for path in entry_points(modules):

@@ -7,6 +7,7 @@ from typing import ClassVar, Literal
 from torch import nn
 
 from surgery.comm.group import Group
+from surgery.layers.embeddings import ShardTokens, makes_tokens
 from surgery.layers.sequence import AXIS, ShardSequence, parameter_names, without_nesting
 from surgery.mesh.automatic import shorter_side
 from surgery.mesh.mesh import Mesh
@@ -60,7 +61,8 @@ class SequencePass(Pass):
             return
 
         grid = _grid(plan.mesh, {other.axes[0] for other in passes}, adjacent or "ulysses")
-        context = Context(plan.model, plan.report.gathers, plan.strict, grid)
+        context = Context.of(plan, attention=grid)
+        context.for_inputs = Context.of(plan, attention=grid, is_provisional=True)
         owners = set()
         for path in entries:
             owner, name = resolve_method(plan.model, path)
@@ -71,12 +73,28 @@ class SequencePass(Pass):
             plan.wrap(path, wrapper, f"shards the sequence along dim {along}")
             if isinstance(owner, nn.TransformerEncoderLayer):
                 plan.wrap(path, without_nesting, "pads nested tensors")
+        if entry is None and grid.group.size > 1:
+            _shard_embeddings(plan, owners, grid)
         for path in attention:
             plan.label(path, self.label)
         add_boundaries(plan, AXIS, grid.group, owners, (), self.exclude, context)
         watch_entries(plan, grid.group, context, owners)
         sides = f"ring={len(grid.rows)} x ulysses={len(grid.rows[0])}"
         plan.note(f"the sequence is sharded {grid.group.size}-way: {sides}")
+
+
+def _shard_embeddings(plan: Plan, entries: set[nn.Module], grid: AttentionGrid) -> None:
+    """A gather of what these layers give is not counted: without them, it would have been whole anyway."""
+    context = Context(
+        plan.model, None, attention=grid, is_provisional=True, replicated=plan.report.replicated
+    )
+    inside = {module for entry in entries for module in entry.modules()}
+    skipped = dict(plan.report.skipped)
+    for path, layer in plan.find(lambda _, module: module not in inside and makes_tokens(module)).items():
+        plan.wrap(
+            join(path, "forward"), ShardTokens(layer, context), "shards its input if that has many tokens"
+        )
+    plan.report.skipped = skipped  # leaving these out does not narrow the pass
 
 
 def _grid(mesh: Mesh, axes: set[str], adjacent: str) -> AttentionGrid:

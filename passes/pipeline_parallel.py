@@ -68,7 +68,7 @@ class PipelineParallelPass(Pass):
             plan.note("it looks for an nn.ModuleList or nn.Sequential of modules with parameters")
             return
         parts, group = plan.mesh.partition(AXIS), plan.mesh.group(AXIS).with_role(Role.STAGE)
-        context = Context(plan.model, plan.report.gathers, plan.strict)
+        context = Context.of(plan)
         blocks = {block: Block(path, _bytes(block), *where[block]) for path, block in found.items()}
         ranks = [tuple(sorted(each)) for each in zip(*map(sorted, parts))]
         placement = Placement(blocks, self.placement, self.lighten_last, group, ranks, plan.report)

@@ -33,7 +33,7 @@ class ShardWeightsPass(Pass):
 
     def plan(self, plan: Plan) -> None:
         group = plan.mesh.group(*spanned(self.axes)).with_role(Role.WEIGHTS)
-        context = Context(plan.model, plan.report.gathers, plan.strict)
+        context = Context.of(plan)
         owners: dict[str, nn.Module] = {}
         seen: set[int] = set()
         for path, module in plan.find(lambda _, module: bool(_matrices(module))).items():

@@ -29,11 +29,11 @@ class TensorParallelPass(Pass):
     """Splits the linear layers of a transformer's blocks, or all of them in a model that has no blocks."""
 
     axes = (AXIS,)
-    conflicts = ("vae_tile", "place_output", "tensor_parallel")
+    conflicts = ("vae_tile", "tensor_parallel")
 
     def plan(self, plan: Plan) -> None:
         group = plan.mesh.group(AXIS).with_role(Role.FEATURES)
-        context = Context(plan.model, plan.report.gathers, plan.strict)
+        context = Context.of(plan)
         stack = blocks(plan.model, attention_modules(plan.model)) if self.include is None else set()
         inside = {module for block in stack for module in block.modules()}
         fused = {

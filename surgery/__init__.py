@@ -16,6 +16,7 @@ from surgery.recipe import Recipe
 from surgery.registry import Pass, list_passes, register_pass
 from surgery.rewrite.plan import Plan
 from surgery.sharding.attention.foreign import register_attention
+from surgery.sharding.inputs import from_local
 
 __all__ = [
     "Hardware",
@@ -31,6 +32,7 @@ __all__ = [
     "all_to_all",
     "apply_passes",
     "empty_weights",
+    "from_local",
     "fx",
     "gather_sequence",
     "init",

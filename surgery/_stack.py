@@ -15,6 +15,19 @@ def callers() -> Iterator[tuple[Any, str]]:
             yield frame.f_locals.get("self"), frame.f_globals.get("__name__", "")
 
 
+def is_called_from_inside(model: nn.Module, owner: Any) -> bool:
+    """Whether the call of a method of ``owner`` comes from ``model``.
+
+    ``nn.Module.__call__`` of the owner does not count.
+    """
+    running = {
+        id(caller)
+        for caller, source in callers()
+        if isinstance(caller, nn.Module) and not (caller is owner and source.startswith("torch."))
+    }
+    return bool(running) and not running.isdisjoint(map(id, model.modules()))
+
+
 def is_running(function: Any) -> bool:
     return any(frame.f_code is function.__code__ for frame in _frames())
 
@@ -32,9 +45,12 @@ def running_module(model: nn.Module | None = None) -> str | None:
 
 def running_operation() -> str | None:
     """The outermost torch operation that a tensor subclass is handling."""
-    handlers = ("__torch_function__", "__torch_dispatch__")
-    functions = [frame.f_locals.get("func") for frame in _frames() if frame.f_code.co_name in handlers]
+    functions = [frame.f_locals.get("func") for frame in _frames() if _is_handler(frame)]
     return getattr(functions[-1], "__name__", None) if functions else None
+
+
+def _is_handler(frame: FrameType) -> bool:
+    return frame.f_code.co_name in ("__torch_function__", "__torch_dispatch__")
 
 
 def _frames() -> Iterator[FrameType]:

@@ -101,9 +101,19 @@ def undo(model: T) -> T:
 
 
 def report(model: Any) -> Report:
-    """What the passes on ``model`` matched and skipped, and which operations have had to gather."""
+    """What the passes on ``model`` matched and skipped, what had to gather, and what stayed whole."""
     steps = history.all_steps(model)
-    return Report(tuple(replace(copy.deepcopy(step.report), target=path) for path, step in steps))
+    reports = tuple(replace(copy.deepcopy(step.report), target=path) for path, step in steps)
+    spread = {step.model: own for (_, step), own in zip(steps, reports) if _is_spread(step)}
+    for module, own in spread.items():
+        for name, weight in module.named_parameters():
+            if type(weight) is nn.Parameter and not weight.is_meta:
+                own.replicated.note("the weight", weight.shape, weight.dtype, partial(str, name))
+    return Report(reports)
+
+
+def _is_spread(step: history.Step) -> bool:
+    return bool(step.applied.axes) and len(step.mesh.ranks) > 1
 
 
 def parallel_vae_tile(

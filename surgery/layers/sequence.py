@@ -16,7 +16,7 @@ from surgery.sharding.context import Context
 from surgery.sharding.entry import shard_evenly
 from surgery.sharding.region import Boundary, active_group, open_regions
 from surgery.sharding.stand_ins import call_with_stand_ins
-from surgery.sharding.subclass import DistributedTensor, Proxy, layouts_of
+from surgery.sharding.subclass import Proxy, layouts_of
 from surgery.sharding.tensor import full_tensor
 
 #: The region's name. Its group spans the mesh axes ``ring`` and ``ulysses``.
@@ -42,7 +42,7 @@ class ShardSequence:
             return NotImplemented
         ranks = open_regions()[AXIS].group.ranks
         x = self._hidden_states(args, kwargs) if len(ranks) > 1 else None
-        if x is None or isinstance(x, DistributedTensor) or not x.numel() or x.size(self.dim) == 1:
+        if x is None or not x.numel() or x.size(self.dim) == 1:
             return method(*args, **kwargs)
         stand_in = shard_evenly_in_graph(x, AXIS, self.dim % x.ndim, id(self.context), ranks)
         return call_with_stand_ins(method, args, kwargs, [(x, stand_in)], self.boundary.owner)

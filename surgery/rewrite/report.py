@@ -4,6 +4,8 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from surgery.rewrite.replicated import Replicated
+
 _MOST_PATHS = 4
 _NOT_SHARED = "no work was shared"
 
@@ -30,9 +32,13 @@ class PassReport:
     #: Reason -> how many calls every rank made in full.
     unshared: Counter[str] = field(default_factory=Counter)
     strict: bool = field(default=False, repr=False)
+    #: The largest tensors that were whole on every rank.
+    replicated: Replicated = field(default_factory=Replicated)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update({"unshared": Counter()} | state)  # a released pickle has none
+        vars(self).update(
+            {"unshared": Counter(), "replicated": Replicated()} | state
+        )  # not in a released pickle
 
     def shared_work(self, how: str | None = None) -> None:
         """Record a call whose work the pass has spread over the ranks."""
@@ -65,6 +71,7 @@ class PassReport:
             *([f"last call: {self.last_call}"] if self.last_call else []),
             *(f"shared no work {count}x: {reason}" for reason, count in self.unshared.most_common()),
             *(f"gathered {count}x for {op} in {path}" for (path, op), count in self.gathers.most_common()),
+            *(f"whole on every rank: {tensor}" for tensor in self.replicated),
         ]
 
     @property

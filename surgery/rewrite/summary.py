@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from surgery.display import html
 from surgery.rewrite.rendering import as_html, as_text
+from surgery.rewrite.replicated import WholeTensor
 from surgery.rewrite.report import PassReport
 
 
@@ -17,6 +18,11 @@ class Report:
     @property
     def gathers(self) -> Counter[tuple[str, str]]:
         return sum((entry.gathers for entry in self.passes), Counter())
+
+    @property
+    def replicated(self) -> list[WholeTensor]:
+        """The largest tensors that were whole on every rank, the largest first."""
+        return sorted({tensor for entry in self.passes for tensor in entry.replicated}, reverse=True)
 
     def __repr__(self) -> str:
         if not self.passes:

@@ -1,15 +1,19 @@
 """What a sharded tensor knows of the model that it travels through."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
+import torch
 from torch import nn
 
 from surgery._stack import callers
 from surgery._torch.compiler import is_tracing
 from surgery._torch.subclasses import guard_data_assignment
+from surgery.rewrite.plan import Plan
+from surgery.rewrite.replicated import Replicated
 from surgery.sharding.attention.grid import AttentionGrid
 
 
@@ -61,6 +65,11 @@ class Context:
     attention: AttentionGrid | None = None
     #: Whether pads, upsamples and concatenations give lazy views, in case a convolution follows.
     defers: bool = False
+    #: Whether its tensors were sharded before the first block, which gives them their final layout.
+    is_provisional: bool = False
+    #: The context that sharded inputs are given, if not this one.
+    for_inputs: "Context | None" = None
+    replicated: Replicated | None = None
 
     specs: WeakValueDictionary[Any, Any] = field(init=False, repr=False)
     plans: dict[Any, Any] = field(init=False, repr=False)
@@ -78,6 +87,12 @@ class Context:
         self.entries = Entries()
         return self
 
+    @staticmethod
+    def of(plan: Plan, **settings: Any) -> "Context":
+        """The one that tells the report of a pass what happens."""
+        report = plan.report
+        return Context(plan.model, report.gathers, plan.strict, replicated=report.replicated, **settings)
+
     def __getstate__(self) -> dict[str, Any]:
         return {each.name: getattr(self, each.name) for each in fields(self) if each.init}
 
@@ -92,6 +107,11 @@ class Context:
             )
         if self.gathers is not None:
             self.gathers[self._running_module(), operation] += 1
+
+    def note_whole(self, kind: str, shape: Sequence[int], dtype: torch.dtype) -> None:
+        """Every rank holds all of such a tensor."""
+        if self.replicated is not None:
+            self.replicated.note(kind, shape, dtype, self._running_module)
 
     def error(self, message: str) -> RuntimeError:
         return RuntimeError(f"in {self._running_module()}: {message}")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any
-from weakref import WeakKeyDictionary, ref
+from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from surgery._meta import Geometry
 from surgery.comm.redistribute import tracks_grad
 from surgery.sharding.memory import Memory
 from surgery.sharding.replica import may_overlap
-from surgery.sharding.subclass import DistributedTensor
+from surgery.sharding.subclass import DistributedTensor, ShardedTensor
 from surgery.sharding.tensor import full_tensor
 
 #: Copies of tensors that had one allocation, each with its place in that.
@@ -29,6 +29,7 @@ class Copies:
     def __init__(self) -> None:
         self._by_memory: WeakKeyDictionary[Memory, Aliases] = WeakKeyDictionary()
         self._shared: list[Aliases] = []
+        self._kept: WeakSet[Memory] = WeakSet()
         self._links: list[tuple[_Link, Tensor]] = []
 
     def make(self, x: DistributedTensor, gather: Callable[[Tensor], Tensor]) -> Tensor:
@@ -38,8 +39,16 @@ class Copies:
             aliases = self._by_memory.setdefault(x.memory, [])
             aliases.append((Geometry.of(x), copy))
             self._shared += [aliases] * (len(aliases) == 2)
-            self._links += [(link, copy)] if link and copy.requires_grad else []
+        elif isinstance(copy, ShardedTensor) and copy.memory is x.memory:  # it was left in its shards
+            x.memory.unlinked |= x.memory in self._kept
+            self._kept.add(x.memory)
+        if link and type(copy) in (Tensor, ShardedTensor) and copy.requires_grad:
+            self._links.append((link, copy))
         return copy
+
+    def has_kept(self, x: DistributedTensor) -> bool:
+        """Whether a tensor with the same memory was handed out in its shards."""
+        return x.memory in self._kept
 
     def finish(self) -> dict[int, Tensor]:
         """By id, what to put in place of some copies, so that they share memory as the originals do."""

@@ -26,7 +26,7 @@ from surgery._tree import map_operands, map_result, operands
 from surgery.local.device import differentiates_composites
 from surgery.local.tuning import current_tuning
 from surgery.sharding import tracing
-from surgery.sharding.execution import Runner, runner_for, with_rules
+from surgery.sharding.execution import Runner, runner_for
 from surgery.sharding.fallback import context_of, gather_function
 from surgery.sharding.foreign import call_foreign, has_foreign_class, writes_first_argument
 from surgery.sharding.fully_sharded import (
@@ -36,11 +36,11 @@ from surgery.sharding.fully_sharded import (
 )
 from surgery.sharding.higher_order import call_higher_order
 from surgery.sharding.operators import call_operator, geometries, is_unsettled, needs_totals, with_arguments
-from surgery.sharding.plan import RULES, SUBSTITUTES, Call, Decomposition, Rule, substituted
+from surgery.sharding.plan import RULES, SUBSTITUTES, Call, Decomposition, Rule, substituted, with_rules
 from surgery.sharding.replica import ReplicaView
 from surgery.sharding.rules.pointwise import ELEMENTWISE, pointwise
 from surgery.sharding.shortcuts import AUTOCAST, FUNCTIONS, shortcut
-from surgery.sharding.signature import cached, describe, symbolic
+from surgery.sharding.signature import cached, describe, note_plain_operands, symbolic
 from surgery.sharding.subclass import DistributedTensor, ForeignView, PartialTensor, Proxy, ShardedTensor
 from surgery.sharding.tensor import full_tensor, own_shard, settled, total_of, with_plain_gradient
 
@@ -152,6 +152,8 @@ def _plan_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ten
     if is_opaque(func):
         return with_arguments(call_higher_order, func)
     with_autograd = torch.is_grad_enabled()
+    if (func in RULES or func in ELEMENTWISE) and not is_tracing():
+        note_plain_operands(func, args, kwargs)
     if func in _READ_POSITIONS and any(isinstance(x, DistributedTensor) for x in operands(args[1:], kwargs)):
         return with_arguments(_with_plain_positions, func)
     if func in RULES and not isinstance(func, OpOverload):

@@ -37,7 +37,7 @@ def shard_foreign(
 
 def shard_evenly(x: Tensor, group: Group, dim: int, context: Context) -> Tensor:
     """A copy of ``x`` that is sharded over ``group``. Or else ``x``, if it is already or there is no need."""
-    if isinstance(x, ShardedTensor) and x.group.level == group.level:
+    if isinstance(x, ShardedTensor) and x.group.level == group.level and not _is_loose(x, group, context):
         return x
     if has_foreign_class(type(x)):
         return shard_foreign(lambda bare: shard_evenly(bare, group, dim, context), x, group, context)
@@ -49,12 +49,24 @@ def shard_evenly(x: Tensor, group: Group, dim: int, context: Context) -> Tensor:
             if isinstance(part, ShardedTensor)
             else not isinstance(part, DistributedTensor)
         )
-        if is_free and part.numel() and part.size(dim) > 1:
+        if (is_free or _is_loose(part, group, context)) and part.numel() and part.size(dim) > 1:
             return distribute(part, Layout.even(group, dim, part.size(dim)), context)
         # Other ranks may be sharding their parts, and all must do alike with the result.
         return x if part is source else part.clone()
 
+    _note_input(x, group, context)
     return at_level(shard, source, group)
+
+
+def _is_loose(x: Tensor, group: Group, context: Context) -> bool:
+    """Whether ``x`` was sharded before the first block, in whatever way suited its layer."""
+    is_own = isinstance(x, ShardedTensor) and x.group == group
+    return is_own and x.context.is_provisional and not context.is_provisional  # type: ignore[attr-defined]
+
+
+def _note_input(x: Tensor, group: Group, context: Context) -> None:
+    if type(x) is Tensor and group.size > 1 and not group.takes_turns:
+        context.note_whole("the input", x.shape, x.dtype)
 
 
 def shard_image(x: Tensor, group: Group | None, dim: int, spatial_dims: int, context: Context) -> Tensor:
@@ -84,6 +96,7 @@ def shard_image(x: Tensor, group: Group | None, dim: int, spatial_dims: int, con
         return x
     if layout is None and x.size(dim) == 1:
         return x
+    _note_input(x, group, context)
     return distribute(x, Layout.even(group, x.ndim + dim, x.size(dim)), context)
 
 
@@ -115,4 +128,5 @@ def shard_on_grid(x: Tensor, grid: Grid, spatial_dims: int, context: Context) ->
         wanted += [layout] if layout else []
     if not wanted or wanted == list(present.values()):
         return x
+    _note_input(x, groups[0], context)
     return distribute(x, wanted[0], context, *wanted[1:])

@@ -7,14 +7,23 @@ from typing import Any
 
 from torch import Tensor
 
-from surgery._torch import with_torch_function
 from surgery._torch.compiler import is_tracing
 from surgery.comm.group import Role
 from surgery.local.lazy import Reader
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Partial
 from surgery.sharding.memory import LazyShard, Memory
-from surgery.sharding.plan import Fixed, Input, LazyViewPlan, Move, Operand, OpPlan, ReplicaPlan, Sharded
+from surgery.sharding.plan import (
+    Fixed,
+    Input,
+    LazyViewPlan,
+    Move,
+    Operand,
+    OpPlan,
+    ReplicaPlan,
+    Sharded,
+    with_rules,
+)
 from surgery.sharding.replica import Replica
 from surgery.sharding.spec import Spec
 from surgery.sharding.subclass import ShardedTensor, attach, new_tensor
@@ -169,12 +178,6 @@ def _same(value: Any) -> Any:
 
 def _nothing(_: Any) -> None:
     return None
-
-
-def with_rules(function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call ``function`` so that the torch functions inside it meet the rules."""
-    with with_torch_function():
-        return function(*arguments)
 
 
 def _lazy(spec: Spec, write: Reader, sources: list[int], parts: Sequence[Tensor], operands: Any) -> Tensor:

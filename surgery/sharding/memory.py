@@ -44,7 +44,7 @@ class Memory:
     borrowed = False
     #: Whether it is an input of the graph that the compiler is tracing.
     frozen = False
-    #: Whether a compiled graph has returned a view of it, which autograd takes for another tensor.
+    #: Whether a compiled graph or a call has returned a view of it, which autograd takes for another tensor.
     unlinked = False
     #: The lazy shards that show it.
     readers: Sequence[ref["LazyShard"]] = ()
@@ -67,8 +67,8 @@ class Memory:
             refuse_to_trace("a graph can't write to a sharded tensor that it was given")
         if self.unlinked and with_autograd:
             raise RuntimeError(
-                "a compiled graph returned a view of this sharded tensor's memory, so autograd can't follow "
-                "a write to it: clone() it first, or compile a larger part of the model"
+                "a compiled graph or a model returned a view of this sharded tensor's memory, so autograd "
+                "can't follow a write to it: clone() it first, or compile a larger part of the model"
             )
         readers, self.readers = self.readers, ()
         for reader in readers:

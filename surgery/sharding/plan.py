@@ -17,7 +17,7 @@ from torch import Tensor
 
 from surgery._device import current_device
 from surgery._meta import Geometry, infer
-from surgery._torch import OpOverload, named_arguments
+from surgery._torch import OpOverload, named_arguments, with_torch_function
 from surgery.comm.group import Group, Role
 from surgery.comm.intervals import Interval
 from surgery.local.device import gives_contiguous_results
@@ -316,6 +316,12 @@ def _shards_positions(spec: Spec) -> bool:
 def _chooses_strides(func: Any) -> bool:
     name = func.__name__.split(".")[0] if isinstance(func, OpOverload) else ""
     return name in ("clone", "_to_copy", "new_empty_strided") or name.endswith("_like")
+
+
+def with_rules(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call ``function`` so that the torch functions inside it meet the rules."""
+    with with_torch_function():
+        return function(*arguments)
 
 
 def substituted(value: Any, function: Callable[[Any], Any], kind: Any = Source) -> Any:

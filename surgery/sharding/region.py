@@ -30,11 +30,13 @@ from surgery._torch.compiler import compiling_the_method, without_compiler
 from surgery._torch.subclasses import is_foreign, is_foreign_wrapper
 from surgery._tree import find, operands, replace
 from surgery.comm.consistency import consistency_check
+from surgery.comm.dtensor import is_dtensor
 from surgery.comm.group import Group
 from surgery.comm.redistribute import tracks_grad
 from surgery.sharding.context import Context
 from surgery.sharding.copies import Copies
 from surgery.sharding.foreign import has_foreign_class, keeping_class, replace_inside
+from surgery.sharding.inputs import take_over, without_dtensors
 from surgery.sharding.memory import Scope
 from surgery.sharding.subclass import (
     DistributedTensor,
@@ -64,6 +66,7 @@ class _Open(threading.local):
 
 _open = _Open()
 _plain = ContextVar("plain_tensors", default=False)
+_keeper: ContextVar[Any] = ContextVar("keeping_shards", default=None)
 # Not a context variable, because autograd has threads of its own.
 _reopened: dict[str, tuple[int, range, Group]] = {}
 #: The latest regions that autograd has recorded: the axis, the nodes, the group and the module.
@@ -95,6 +98,11 @@ def plain_tensors(wanted: bool = True) -> AbstractContextManager[None]:
 
 
 wants_plain_tensors = _plain.get
+
+
+def keeping_shards(owner: Any) -> AbstractContextManager[None]:
+    """Inside, the regions that the methods of ``owner`` open leave their results sharded."""
+    return setting(_keeper, owner)
 
 
 def active_group(axis: str) -> Group | None:
@@ -201,39 +209,76 @@ def run_in_region(
     context: Context | None = None,
 ) -> Any:
     """Call ``method``, then gather what it returns, and what it stored in its arguments and in ``owner``."""
+    inputs = list(find(Tensor, (args, kwargs)))
+    if not {Tensor}.issuperset(map(type, inputs)):
+        if any(map(is_dtensor, inputs)):
+            inputs = list(find(Tensor, arguments := without_dtensors(owner, args, kwargs)))
+            args, kwargs = arguments
+        for x in inputs if context is not None else ():
+            take_over(x, group.role, context.for_inputs or context)  # type: ignore[union-attr]
     # A backward pass inside the call stays on this thread, where what it recomputes finds the region open.
     same_thread = torch.autograd.set_multithreading_enabled(False)
     with same_thread, region(axis, group, context), pending_sums(), Scope() as scope:
-        leave = Exit(axis, group, owner, find(Tensor, (args, kwargs)) if torch.is_grad_enabled() else ())
+        leave = Exit(axis, group, owner, inputs if torch.is_grad_enabled() else ())
         result = method(*args, **kwargs)
-    number, outlasted, copies = scope.number, ref(scope), Copies()
-    del scope
-
-    def gather(x: Tensor) -> Tensor:
-        if has_foreign_class(type(x)) and not isinstance(x, nn.Parameter):
-            if replace_inside(gather, x) and is_foreign_wrapper(type(x)):
-                return leave(x)
-            return keeping_class(gather, x) if isinstance(x, ForeignView) else x
-        return copies.make(x, copy) if isinstance(x, DistributedTensor) and not is_weight(x) else x
-
-    def copy(x: Tensor) -> Tensor:
-        x = settled(x) if isinstance(x, PartialTensor) else x
-        return leave(gathered(x)) if isinstance(x, DistributedTensor) else x
-
-    def gather_if_new(x: DistributedTensor) -> Tensor:
-        """An older one is no activation of this call, but perhaps an offloaded copy of a split weight."""
-        is_sharded = isinstance(x.viewed if isinstance(x, ForeignView) else x, ShardedTensor)
-        return gather(x) if x.memory.is_newer_than(number) or not is_sharded else x
-
-    result = replace(Tensor, gather, (result, args, kwargs), in_place=True)[0]
-    if holds := outlasted() is not None and _holds_activations(owner, number):
-        replace(DistributedTensor, gather_if_new, owner, in_place=True)
-    if views := copies.finish():
-        holders = result, args, kwargs, owner if holds else None
-        result = replace(Tensor, lambda x: views.get(id(x), x), holders, in_place=True)[0]
+    number, outlasted = scope.number, ref(scope)
+    del scope, inputs
+    result = _Results(leave, number, owner is not None and _keeper.get() is owner).hand_out(
+        result, (args, kwargs), outlasted
+    )
     if isinstance(owner, nn.Module) and torch.is_grad_enabled():
         _closed.append((axis, range(leave.first_node, next_node_number()), group, ref(owner)))
     return result
+
+
+class _Results:
+    """What one region hands out. Its tensors are those of the scope with that ``number``, and later ones."""
+
+    def __init__(self, leave: Exit, number: int, keeps_shards: bool) -> None:
+        self.leave, self.number, self.keeps_shards, self.copies = leave, number, keeps_shards, Copies()
+        self._done: dict[int, tuple[Tensor, Tensor]] = {}
+
+    def hand_out(self, result: Any, arguments: Any, scope: ref[Scope]) -> Any:
+        owner = self.leave.owner
+        result = replace(Tensor, self._returned, result, in_place=True)
+        replace(Tensor, self._stored, arguments, in_place=True)
+        self._done.clear()
+        if holds := scope() is not None and _holds_activations(owner, self.number):
+            replace(DistributedTensor, self._stored, owner, in_place=True)
+        if views := self.copies.finish():
+            holders = result, arguments, owner if holds else None
+            result = replace(Tensor, lambda x: views.get(id(x), x), holders, in_place=True)[0]
+        return result
+
+    def _returned(self, x: Tensor) -> Tensor:
+        if id(x) not in self._done:
+            self._done[id(x)] = x, self._leaving(x)
+        return self._done[id(x)][1]
+
+    def _stored(self, x: Tensor) -> Tensor:
+        """An older one is no activation of this call, but an input or an offloaded copy of a split weight."""
+        is_sharded = isinstance(bare := x.viewed if isinstance(x, ForeignView) else x, ShardedTensor)
+        if is_sharded and (self.copies.has_kept(bare) or not bare.memory.is_newer_than(self.number)):  # type: ignore[attr-defined,arg-type]
+            return x
+        self.keeps_shards = False
+        return self._returned(x)
+
+    def _leaving(self, x: Tensor) -> Tensor:
+        if has_foreign_class(type(x)) and not isinstance(x, nn.Parameter):
+            if replace_inside(self._leaving, x) and is_foreign_wrapper(type(x)):
+                return self.leave(x)
+            return keeping_class(self._leaving, x) if isinstance(x, ForeignView) else x
+        return self.copies.make(x, self._copy) if isinstance(x, DistributedTensor) and not is_weight(x) else x
+
+    def _copy(self, x: Tensor) -> Tensor:
+        x = settled(x) if isinstance(x, PartialTensor) else x
+        if not isinstance(x, DistributedTensor):
+            return x
+        if self.keeps_shards:
+            return self.leave(settled(x))
+        if x.spec.placement.group.size > 1 and x.context.replicated is not None:
+            x.context.replicated.note("the result", x.shape, x.dtype, lambda: type(self.leave.owner).__name__)
+        return self.leave(gathered(x))
 
 
 def _holds_activations(owner: Any, scope_number: int) -> bool:

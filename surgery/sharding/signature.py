@@ -8,12 +8,17 @@ from types import EllipsisType
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from surgery._meta import Geometry, numbers
+from surgery._stack import is_running
+from surgery._torch import base_of
+from surgery._tree import operands as operands_of
+from surgery.comm.group import Role
 from surgery.sharding.context import Context
 from surgery.sharding.execution import Runner
-from surgery.sharding.plan import Call, Operand, Scalar, Sharded, substituted
+from surgery.sharding.plan import Call, Operand, Scalar, Sharded, substituted, with_rules
 from surgery.sharding.subclass import DistributedTensor, PartialTensor, ShardedTensor
 
 #: For each context. When there are more, the oldest go.
@@ -139,9 +144,24 @@ def symbolic(
     return None if leader is None else Call(func, args, kwargs, operands, leader)
 
 
-def precedence(spec: Any) -> tuple[int, bool]:
+def note_plain_operands(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Tell the report of those that are no weights. This is done once, as the call is planned."""
+    if (call := symbolic(func, args, kwargs, False, False)) is None:
+        return
+    group = call.leader.group
+    if group.size == 1 or group.takes_turns or call.context.replicated is None or is_running(with_rules):
+        return
+    kind = "a table" if group.role is Role.POSITIONS else "an activation"
+    for x, tensor in zip(call.tensors, operands_of(args, kwargs)):
+        if type(tensor) is Tensor and not isinstance(base_of(tensor), nn.Parameter):
+            is_mask = call.func is F.scaled_dot_product_attention and x.index == 3
+            shape = [size if step else 1 for size, step in zip(x.shape, x.geometry.stride)]
+            call.context.note_whole("the attention mask" if is_mask else kind, shape, x.dtype)
+
+
+def precedence(spec: Any) -> tuple[int, bool, bool]:
     """A call runs in the context of its first operand of the outermost level whose gathers count."""
-    return spec.placement.group.level, spec.context.gathers is not None
+    return spec.placement.group.level, spec.context.gathers is not None, not spec.context.is_provisional
 
 
 def _operand(index: int, tensor: Tensor, tracked: bool) -> Operand:

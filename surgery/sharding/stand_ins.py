@@ -69,7 +69,7 @@ def call_with_stand_ins(
 
 
 def pass_writes_on(original: Tensor, copy: Tensor) -> None:
-    if _writes(copy) != 0:
+    if copy is not original and _writes(copy) != 0:
         without_class(original).copy_(gathered(without_class(copy)))
 
 

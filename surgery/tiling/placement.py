@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from surgery import _tree
 from surgery._scopes import setting
-from surgery._stack import callers
+from surgery._stack import is_called_from_inside
 from surgery._torch.compiler import uncompiled
 from surgery.comm.consistency import check_equal, consistency_check
 from surgery.comm.group import Group
@@ -53,7 +53,7 @@ class Placement:
 
     @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if active_group(WIDTH) is not None or self._called_by_the_model():
+        if active_group(WIDTH) is not None or is_called_from_inside(self.model, self.owner):
             return method(*args, **kwargs)
         inputs = args, kwargs
         if torch.is_grad_enabled() and tracks_grad(*self.model.parameters(), *_tree.find(Tensor, inputs)):
@@ -90,18 +90,6 @@ class Placement:
             return wrap(x.to(device), layout, like, Context())
 
         return _tree.replace(Tensor, held, result)
-
-    def _called_by_the_model(self) -> bool:
-        """Whether the caller is one of the model's modules, which needs the result as it is.
-
-        ``nn.Module.__call__`` of the owner does not count.
-        """
-        running = {
-            id(caller)
-            for caller, source in callers()
-            if isinstance(caller, nn.Module) and not (caller is self.owner and source.startswith("torch."))
-        }
-        return bool(running) and not running.isdisjoint(map(id, self.model.modules()))
 
     def _run(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         with setting(_current, self):

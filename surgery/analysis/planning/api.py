@@ -27,6 +27,7 @@ def plan(
     mesh: Mapping[str, int] | Sequence[Mapping[str, int]] | None = None,
     hardware: Hardware | None = None,
     ranks: Sequence[int] | Literal["all"] | None = None,
+    input_dim: int | Mapping[str, int] | None = None,
 ) -> Forecast:
     """Count what each rank would compute, hold and send in one call without gradients.
 
@@ -45,6 +46,8 @@ def plan(
         hardware: With it, times are modelled and the meshes are ranked.
         ranks: Those to simulate; negative ones count from the end. Default: all of up to 4, and
             otherwise the first two and the last, or only the second of a mesh that is not the best.
+        input_dim: The first tensor input arrives in even shards, as from ``from_local`` with this ``dim``.
+            Axes that a mesh lacks are left out.
     """
     if hardware is not None and not isinstance(hardware, Hardware):
         raise TypeError(f"hardware must be a surgery.Hardware(memory=, speed=, bandwidth=), not {hardware!r}")
@@ -58,7 +61,7 @@ def plan(
     call = ModelCall.of(inputs, kwargs, method)
     call.target(model)
 
-    search = Search(Simulator(model, instances, call), hardware)
+    search = Search(Simulator(model, instances, call, input_dim), hardware)
     for size, sizes in layouts.items():
         search.add(size, sizes, samples[size])
     if not search.candidates:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from surgery.analysis.planning.costs import Candidate, Estimate, RankCost
 from surgery.analysis.planning.hardware import Hardware
-from surgery.analysis.planning.units import quantity, seconds
+from surgery.display.units import quantity, seconds
 
 # The model is too rough to tell times apart that are within this factor. Then fewer devices win.
 _TIE = 1.05

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from surgery.display.text import counted
 from surgery.mesh.mesh import product
+from surgery.rewrite.replicated import WholeTensor
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class RankCost:
     communicators: int = 0
     #: What those take of the device's memory. It is modelled, and 0 without hardware.
     communicator_bytes: int = 0
+    #: The largest tensors that are whole on every rank.
+    replicated: tuple[WholeTensor, ...] = ()
 
     @property
     def peak_bytes(self) -> int:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from surgery.analysis.pictures.canvas import new_figure
 from surgery.analysis.planning.costs import Candidate
 from surgery.analysis.planning.forecast import Forecast
-from surgery.analysis.planning.units import quantity, seconds
+from surgery.display.units import quantity, seconds
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

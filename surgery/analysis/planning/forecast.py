@@ -53,4 +53,5 @@ class Forecast(Comparison):
 def _counted(rank: RankCost) -> dict[str, Any]:
     figures = {name: value for name, value in vars(rank).items() if name not in _MODELLED}
     gathers = [{"module": path, "operation": op, "count": n} for (path, op), n in rank.gathers.most_common()]
-    return figures | {"gathers": gathers}
+    replicated = [x._asdict() | {"shape": list(x.shape), "remedy": x.remedy} for x in rank.replicated]
+    return figures | {"gathers": gathers, "replicated": replicated}

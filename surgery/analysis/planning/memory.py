@@ -19,7 +19,7 @@ from torch import Tensor, UntypedStorage
 
 from surgery._meta import Geometry
 from surgery._torch import forbid_writes
-from surgery.analysis.planning.units import quantity
+from surgery.display.units import quantity
 
 _MOST_REAL_FLOATS, _MOST_REAL_INTEGERS = 1 << 16, 1 << 20
 

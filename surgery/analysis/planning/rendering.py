@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from surgery.analysis.planning.comparison import Comparison
 from surgery.analysis.planning.costs import Candidate, RankCost
-from surgery.analysis.planning.units import quantity, seconds
 from surgery.display import html, text
+from surgery.display.units import quantity, seconds
 
 # Heading -> the attribute of RankCost, and its unit.
 _FIGURES = {
@@ -86,6 +86,10 @@ def _sections(forecast: Comparison) -> Iterator[_Section]:
     if gathers := featured.gathers:
         rows = [[path, operation, str(count)] for (path, operation), count in gathers.most_common()]
         yield _Section(f"Counted: fallback gathers on {featured}", ["module", "operation", "times"], rows, 2)
+    if whole := featured.ranks[0].replicated:
+        rows = [[x.name, x.remedy, f"{x.dtype}{list(x.shape)}", quantity(x.nbytes, "B")] for x in whole]
+        headings = ["tensor", "remedy", "shape", "size"]
+        yield _Section(f"Counted: whole on every rank of {featured}", headings, rows, 3)
     if forecast.refused:
         yield _Section("Refused", ["mesh", "reason"], [list(item) for item in forecast.refused.items()], 2)
 

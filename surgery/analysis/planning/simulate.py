@@ -4,11 +4,13 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from surgery import _tree
 from surgery._torch import storage_id
 from surgery._tree import contents, find
 from surgery.analysis.call import ModelCall
@@ -20,9 +22,11 @@ from surgery.analysis.planning.meter import Meter, ReadGuard
 from surgery.analysis.planning.repeats import Repeats
 from surgery.api import apply_passes, report
 from surgery.comm.simulation import Simulation
+from surgery.mesh.mesh import AXES, Mesh
 from surgery.registry.base import Pass
 from surgery.rewrite import history, paths
 from surgery.rewrite.edits import Wrap
+from surgery.sharding.inputs import Dims, from_local, shard_shape
 from surgery.tiling.runner import TileRunner
 
 
@@ -35,10 +39,13 @@ class Simulator:
 
     Args:
         passes: By the dotted path of the module that they are for.
+        input_dim: How the first tensor input is sharded, if it is.
     """
 
-    def __init__(self, model: Any, passes: Mapping[str, list[Pass]], call: ModelCall) -> None:
-        self.model, self.passes, self.call = model, passes, call
+    def __init__(
+        self, model: Any, passes: Mapping[str, list[Pass]], call: ModelCall, input_dim: Dims | None = None
+    ) -> None:
+        self.model, self.passes, self.call, self.input_dim = model, passes, call, input_dim
         self._weights, self._inputs = tensors_in(model), tensors_in((call.args, call.kwargs))
         self._scripts: dict[int, Any] = {}
 
@@ -59,6 +66,10 @@ class Simulator:
             counts.clear()
             start = ledger.restart_peak()
             args, kwargs = fake_copy((self.call.args, self.call.kwargs), self._inputs, ledger)
+            if self.input_dim is not None:
+                with meter:
+                    args, kwargs = _with_sharded_input((args, kwargs), self.input_dim, mesh)
+                ledger.restart_peak()
             try:
                 with meter, ReadGuard(ledger), CallCounter(meter, counts):
                     self.call.target(model)(*args, **kwargs)
@@ -70,6 +81,7 @@ class Simulator:
         counts["communicators"] = job.communicators
         done, (activations, total) = report(model), ledger.peak.shifted(-start)
         cost = RankCost(rank, weight_bytes, activations, total - activations, done.gathers, **counts)
+        cost = replace(cost, replicated=tuple(done.replicated))
         notes = (f"{p.name}: {note}" for p in done.passes for note in (*p.notes, p.last_call) if note)
         return cost, tuple(notes)
 
@@ -79,6 +91,16 @@ class Simulator:
         runners = (e.wrapper for e in edits if isinstance(e, Wrap) and isinstance(e.wrapper, TileRunner))
         for index, runner in enumerate(runners):
             runner.scripts = self._scripts.setdefault(index, {})
+
+
+def _with_sharded_input(arguments: Any, dim: Dims, mesh: Mapping[str, int] | None) -> Any:
+    """Simulated ranks all give the same shard, so sizes are rounded up to a multiple of the ranks."""
+    if (first := next(find(Tensor, arguments), None)) is None:
+        raise ValueError("input_dim is for the first tensor input, but the call has none")
+    if isinstance(dim, Mapping) and (mesh or Mesh.of(None).ranks == (0,)):
+        mesh = {axis: 1 for axis in dim if axis in AXES} | dict(mesh or {})
+    shard = first[tuple(map(slice, shard_shape(first.shape, dim, Mesh.of(mesh))))].clone()
+    return _tree.replace(Tensor, lambda x: from_local(shard, dim, mesh=mesh) if x is first else x, arguments)
 
 
 @contextmanager

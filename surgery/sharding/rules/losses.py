@@ -8,11 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from surgery._meta import dense_meta
 from surgery._torch import OpOverload, named_arguments
 from surgery.comm.collectives import widened
-from surgery.local.idle import on_shard
-from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, rule
-from surgery.sharding.rules.common import autocast_dtype
+from surgery.local.idle import nonempty, on_shard
+from surgery.sharding.layout import Layout
+from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, rule, with_rules
+from surgery.sharding.rules.common import autocast_dtype, largest
 from surgery.sharding.rules.pointwise import pointwise
 
 aten = torch.ops.aten
@@ -55,12 +57,31 @@ def class_loss(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> OpPlan | None:
-    if not isinstance(input, Sharded) or input.ndim < 2 or input.layout.dim == 1:
+    if input.ndim < 2 or size_average is not None or reduce is not None:
         return None
-    if target.dtype.is_floating_point or size_average is not None or reduce is not None:
-        return None
-    dim, layout = input.layout.dim, input.layout.at(max(input.layout.dim - 1, 0))
     loss: Callable[..., Tensor] = call.func
+    weights = weight and weight.full()
+    dtype = autocast_dtype(lambda x: loss(x, x.new_zeros(x.shape[1:], dtype=torch.int64)), input)
+    if target.dtype.is_floating_point:
+        kernel = partial(with_rules, _soft_labels, label_smoothing, reduction, dtype)
+        return OpPlan(kernel, [input.given, target.given, weights]) if loss is F.cross_entropy else None
+
+    def reduced(total: Tensor, labels: Tensor, weight: Tensor | None) -> Tensor:
+        if reduction == "mean":
+            counts = labels != ignore_index
+            shares = counts if weight is None else _label_weights(labels, weight, input.size(1), ignore_index)
+            total = total / shares.sum()
+        return total.to(dtype)
+
+    leader = largest([input, target])
+    assert leader is not None
+    if leader is input and leader.layout.dim == 1:
+        each = _across_classes(call, leader, target, weight, ignore_index, label_smoothing)
+        total = each if reduction == "none" else OpPlan(torch.sum, [each.given])
+        return OpPlan(partial(with_rules, reduced), [total.given, target.given, weights])
+
+    layout = leader.layout.at(max(leader.layout.dim - 1, 0)) if leader is input else leader.layout
+    dim = layout.dim + (layout.dim > 0)
     options: dict[str, Any] = {"label_smoothing": label_smoothing} if label_smoothing else {}
 
     def losses(local: Tensor, own: Tensor, weight: Tensor | None) -> Tensor:
@@ -70,18 +91,57 @@ def class_loss(
 
         return on_shard(each, local, dim).squeeze(1)
 
-    inputs = [input.local, target.shard(layout), weight and weight.replicate(layout.group)]
+    inputs = [input.shard(layout.at(dim)), target.shard(layout), weight and weight.replicate(layout.group)]
     if reduction == "none":
         return OpPlan(losses, inputs, call.sharded(layout))
-    dtype = autocast_dtype(lambda x: loss(x, x.new_zeros(x.shape[1:], dtype=torch.int64)), input)
     total = OpPlan(lambda *shards: widened(losses(*shards)).sum(), inputs, call.summed(layout.group))
-    if reduction == "sum":
-        return OpPlan(lambda total: total.to(dtype), [total.given])
+    return OpPlan(partial(with_rules, reduced), [total.given, target.given, weights])
 
-    def mean(total: Tensor, labels: Tensor, weight: Tensor | None) -> Tensor:
-        counts = labels != ignore_index
-        return (
-            total / (counts if weight is None else widened(weight)[labels.long() * counts] * counts).sum()
-        ).to(dtype)
 
-    return OpPlan(mean, [total.given, target.full(), weight and weight.full()])
+def _across_classes(
+    call: Call, x: Sharded, target: Operand, weight: Operand | None, ignore_index: int, smoothing: float
+) -> OpPlan:
+    """Each sample's loss. Only its log-sum-exp and its label's score are summed over the ranks."""
+    layout, classes, normalises = x.layout, x.size(1), call.func is F.cross_entropy
+    if not layout.is_contiguous:
+        layout = Layout.even(layout.group, 1, classes)
+    start, stop = layout.interval
+
+    def own_terms(local: Tensor, labels: Tensor) -> Tensor:
+        own = (labels.long() - start).masked_fill((labels < start) | (labels >= stop), -1)
+        return widened(F.nll_loss(nonempty(local, 1), own, ignore_index=-1, reduction="none"))
+
+    def losses(terms: Tensor, scores: Tensor, labels: Tensor, weight: Tensor | None) -> Tensor:
+        scores, ignored = widened(scores), labels == ignore_index
+        scale = scores.logsumexp(1) if normalises else 0
+        each = (terms + scale) * _label_weights(labels, weight, classes, ignore_index)
+        if smoothing:
+            weighted = scores if weight is None else scores * _by_class(weight, scores)
+            spread = scale * (classes if weight is None else weight.sum()) - weighted.sum(1)
+            each = (1 - smoothing) * each + smoothing / classes * spread
+        return each.masked_fill(ignored, 0)
+
+    like = dense_meta(tuple(target.shape), torch.promote_types(x.dtype, torch.float32))
+    terms = OpPlan(own_terms, [x.shard(layout), target.replicate(layout.group)], call.summed(x.group, like))
+    return OpPlan(partial(with_rules, losses), [terms.given, x.given, target.given, weight and weight.full()])
+
+
+def _label_weights(labels: Tensor, weight: Tensor | None, classes: int, ignore_index: int) -> Tensor:
+    """0 where a label is ignored. Looking them up refuses one that is out of range on all ranks alike."""
+    counts = labels != ignore_index
+    table = torch.ones(classes, dtype=torch.bool, device=labels.device) if weight is None else widened(weight)
+    return F.embedding(labels.long() * counts, table[:, None]).squeeze(-1) * counts
+
+
+def _soft_labels(
+    smoothing: float, reduction: str, dtype: torch.dtype, x: Tensor, target: Tensor, weight: Tensor | None
+) -> Tensor:
+    target = target * (1 - smoothing) + smoothing / x.size(1) if smoothing else target
+    terms = widened(x).log_softmax(1) * (target if weight is None else target * _by_class(weight, x))
+    each = -terms.sum(1)
+    total = each if reduction == "none" else each.mean() if reduction == "mean" else each.sum()
+    return total.to(torch.promote_types(dtype, target.dtype))
+
+
+def _by_class(weight: Tensor, like: Tensor) -> Tensor:
+    return weight.view(-1, *[1] * (like.ndim - 2))
