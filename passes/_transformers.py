@@ -30,22 +30,22 @@ def sequence_dim(module: nn.Module) -> int:
     inner = next((m for m in module.modules() if isinstance(m, nn.MultiheadAttention)), None)
     if inner is None or inner.batch_first:
         return -2
-    return -2 if module is not inner and {"transpose", "permute"} & _names_used(module) else 0
+    return -2 if module is not inner and {"transpose", "permute"} & names_used(module) else 0
 
 
 def has_softmax(module: nn.Module) -> bool:
     """Whether code that is not torch's own applies a softmax in this very module."""
     own_code = not type(module).forward.__module__.startswith("torch.")
     children = (isinstance(child, nn.Softmax) for child in module.children())
-    return own_code and ("softmax" in _names_used(module) or any(children))
+    return own_code and ("softmax" in names_used(module) or any(children))
 
 
 def _attends(module: nn.Module) -> bool:
-    if isinstance(module, nn.MultiheadAttention) or "scaled_dot_product_attention" in _names_used(module):
+    if isinstance(module, nn.MultiheadAttention) or "scaled_dot_product_attention" in names_used(module):
         return True
     has_heads = any("head" in name and type(value) is int for name, value in vars(module).items())
     projects = any(map(_has_a_matrix, module.children()))
-    return (has_heads and projects) or (has_softmax(module) and bool(_PRODUCTS & _names_used(module)))
+    return (has_heads and projects) or (has_softmax(module) and bool(_PRODUCTS & names_used(module)))
 
 
 def _has_a_matrix(module: nn.Module) -> bool:
@@ -59,7 +59,7 @@ def _innermost(modules: set[nn.Module]) -> set[nn.Module]:
     return {m for m in modules if not any(inner in modules for inner in m.modules() if inner is not m)}
 
 
-def _names_used(module: nn.Module) -> set[str]:
+def names_used(module: nn.Module) -> set[str]:
     """The globals and attributes that ``forward`` names, and the helpers in its file that it calls."""
     names: set[str] = set()
     pending = [forward := inspect.unwrap(type(module).forward)]

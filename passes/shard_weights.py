@@ -5,10 +5,18 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 
 from surgery.comm.group import Role
+from surgery.layers.quantised import SplitQuantised, is_quantised
 from surgery.mesh.mesh import spanned
-from surgery.passes._boundaries import add_boundaries, entry_points, keep_padding_zero, watch_weights
-from surgery.passes._weights import clash, split
+from surgery.passes._boundaries import (
+    add_boundaries,
+    entry_points,
+    has_method,
+    keep_padding_zero,
+    watch_weights,
+)
+from surgery.passes._weights import clash, split, users_of
 from surgery.registry import Pass, register_pass
+from surgery.rewrite.paths import join
 from surgery.rewrite.plan import Plan
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
@@ -24,6 +32,8 @@ _TEXT = "keeps a shard of each weight, and all-gathers it for each use"
 class ShardWeightsPass(Pass):
     """Each rank stores a shard of every parameter with two dims or more, and of its gradient.
 
+    Quantised weights are stored in shards too, and travel as they are.
+
     It takes no ranks of its own: it shards over those that hold the same weights and make the same calls.
     """
 
@@ -36,16 +46,22 @@ class ShardWeightsPass(Pass):
         context = Context.of(plan)
         owners: dict[str, nn.Module] = {}
         seen: set[int] = set()
+        users = users_of(plan.model)
         for path, module in plan.find(lambda _, module: bool(_matrices(module))).items():
             for name, weight in _matrices(module).items():
+                if is_quantised(weight) and len(users[id(weight)]) == 1 and has_method(module, "forward"):
+                    owners[path], edit = module, SplitQuantised(module, name, group, context)
+                    if group.size > 1:
+                        plan.edit(path, edit, _TEXT)
+                        plan.wrap(join(path, "forward"), edit.while_whole, _TEXT)
+                    continue
                 if reason := obstacle(weight) or clash(weight, group) or _reason(module, weight):
                     plan.skip(path, reason)
                     continue
                 owners[path] = module
                 if id(weight) not in seen:
                     seen.add(id(weight))
-                    dim = 0 if weight.size(0) >= group.size else weight.shape.index(max(weight.shape))
-                    split(plan, path, name, Layout.even(group, dim, weight.size(dim)), context, _TEXT)
+                    split(plan, path, name, Layout.of_weight(group, weight.shape), context, _TEXT)
         if owners:
             add_boundaries(plan, _REGION, group, set(owners.values()), entry_points(owners), None, context)
             keep_padding_zero(plan, set(owners.values()))

@@ -108,7 +108,9 @@ def _infer(func: Callable[..., Any], args: Hashable, names: tuple[str, ...], *va
 
 
 def _grouped_mm_of_any_dtype(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Its meta kernel takes only bfloat16, unlike the real ones."""
+    """Its meta kernel takes only bfloat16, and the strides that suit that, unlike the real ones."""
+    if a.ndim == 2 and b.ndim == 3 and a.size(1) == b.size(1):
+        return a.new_empty(a.size(0), b.size(2))
     return grouped_mm(a.bfloat16(), b.bfloat16(), *args, **kwargs).to(a.dtype)
 
 

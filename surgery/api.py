@@ -13,6 +13,7 @@ from surgery._callers import record_callers
 from surgery._pass_check import check_same_model, same_passes
 from surgery.comm.group import Ranks
 from surgery.comm.weights import splitting
+from surgery.layers.quantised import SplitQuantised
 from surgery.mesh.automatic import automatic_mesh, collide, extended_mesh
 from surgery.mesh.mesh import Mesh, MeshLike
 from surgery.mesh.topology import Topology, mesh_for
@@ -201,5 +202,7 @@ def _apply(model: nn.Module, instance: Pass, mesh: Mesh, strict: bool) -> histor
     if not plan.edits:
         details = "".join(f"\n  {line}" for line in plan.report.details())
         raise ValueError(f"{name} matched nothing in {type(model).__name__}{details}")
-    with splitting((edit.module, edit.name) for edit in plan.edits if isinstance(edit, Split)):
+    with splitting(
+        (edit.module, edit.name) for edit in plan.edits if isinstance(edit, (Split, SplitQuantised))
+    ):
         return history.commit(plan, instance)

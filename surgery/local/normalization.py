@@ -25,7 +25,7 @@ def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
 
 def channel_affine(x: Tensor, mean: Tensor, scale: Tensor, shift: Tensor | None) -> Tensor:
     """``(x - mean) * scale + shift``, in the dtype of ``x``."""
-    if type(x) is not Tensor:  # it may be sharded along the channels, or traced
+    if type(x) is not Tensor and not _has_whole_channels(x, mean, scale, shift):  # or it is traced
         per_channel = (-1, *[1] * (x.ndim - 2))
         out = (x - mean.view(per_channel)) * scale.view(per_channel)
         return (out if shift is None else out + shift.view(per_channel)).to(x.dtype)
@@ -48,6 +48,12 @@ def normalized(x: Tensor, mean: Tensor, var: Tensor, weight: Any, bias: Any, eps
     if out.requires_grad:
         out.register_hook(_in_a_clear_format)
     return out
+
+
+def _has_whole_channels(x: Tensor, *statistics: Tensor | None) -> bool:
+    """Whether ``x`` is sharded again, but only in space."""
+    dims = [layout.dim for layout in getattr(x, "placements", ())]
+    return min(dims, default=0) > 1 and all(each is None or type(each) is Tensor for each in statistics)
 
 
 def _in_a_clear_format(x: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from surgery._classes import per_class
@@ -21,8 +21,9 @@ from surgery._torch.subclasses import (
     subclasses_see_functions,
 )
 from surgery._tree import map_operands, map_result, operands, replace
-from surgery.comm.group import Group
+from surgery.comm.group import Group, Role
 from surgery.sharding.subclass import DistributedTensor, ForeignView, layouts_of
+from surgery.sharding.tensor import full_tensor
 
 _WRITING_OPERATORS = frozenset(
     {"__setitem__", "__iand__", "__ior__", "__ixor__", "__ipow__", "__imod__", "__ifloordiv__", "__idiv__"}
@@ -32,6 +33,10 @@ _ABOUT_THE_OBJECT = frozenset(
     {"__get__", "__set__", "__delete__", "__hash__", "backward", "grad", "retain_grad", "register_hook"}
     | {"register_post_accumulate_grad_hook"}
 )
+_NEED_NO_VALUES = _ABOUT_THE_OBJECT | {
+    *("size", "dim", "numel", "stride", "element_size", "is_floating_point", "is_complex", "is_contiguous"),
+    *("__len__", "storage_offset", "is_inference"),
+}
 
 
 @per_class
@@ -68,12 +73,14 @@ def with_class_of(tensor: Tensor, values: Tensor) -> Tensor:
     return values
 
 
-def replace_inside(function: Callable[[Tensor], Tensor], tensor: Tensor) -> list[DistributedTensor]:
-    """Apply ``function`` in place to the distributed tensors that a foreign one holds, and list those."""
+def replace_inside(
+    function: Callable[[Tensor], Tensor], tensor: Tensor, kind: type[Tensor] = DistributedTensor
+) -> list[Tensor]:
+    """Apply ``function`` in place to the tensors of that kind that a foreign one holds, and list those."""
     found, seen = [], {id(tensor)}
 
     def visit(x: Tensor) -> Tensor:
-        if isinstance(x, DistributedTensor):
+        if isinstance(x, kind) and not is_foreign(type(x)):
             found.append(x)
             return function(x)
         if is_foreign(type(x)) and id(x) not in seen:
@@ -107,6 +114,9 @@ def call_foreign(
 
     ``with_rules(func, args, kwargs)`` makes the calls that they pass on to torch.
     """
+    stored = {id(x): x for x in operands(args, kwargs) if _is_stored_in_shards(x)}
+    if stored and func.__name__ not in _NEED_NO_VALUES and not writes_first_argument(func):
+        return _call_with_whole(stored, func, args, kwargs)
     classes: list[Any] = []
     for cls in dict.fromkeys(x.foreign_class if issubclass(x, ForeignView) else x for x in types):
         if is_foreign(cls):
@@ -115,6 +125,20 @@ def call_foreign(
     with _PassedOn(with_rules):
         results = (cls.__torch_function__(func, tuple(classes), args, kwargs) for cls in classes)
         return next((result for result in results if result is not NotImplemented), NotImplemented)
+
+
+def _is_stored_in_shards(x: Tensor) -> bool:
+    if not isinstance(x, ForeignView) or x.spec.placement.group.role is not Role.WEIGHTS:
+        return False
+    return issubclass(x.foreign_class, nn.Parameter) and not x.viewed.requires_grad
+
+
+def _call_with_whole(stored: dict[int, Tensor], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A quantised weight's class may build its results in ways that only a plain tensor allows."""
+    with without_any_torch_function():
+        whole = {key: keeping_class(full_tensor, x) for key, x in stored.items()}
+    args, kwargs = map_operands(lambda x: whole.get(id(x), x), args, kwargs)
+    return func(*args, **kwargs)
 
 
 @dataclass

@@ -52,6 +52,12 @@ class Layout:
         return Layout(group, dim, _even_bounds(period, unit, group.size), outer)
 
     @staticmethod
+    def of_weight(group: Group, shape: Sequence[int]) -> "Layout":
+        """Even, along the first dim. If that is shorter than the group, along the longest."""
+        dim = 0 if shape[0] >= group.size else shape.index(max(shape))
+        return Layout.even(group, dim, shape[dim])
+
+    @staticmethod
     def on_one_rank(group: Group, holder: int, dim: int, size: int) -> "Layout":
         return Layout(group, dim, (0,) * (holder + 1) + (size,) * (group.size - holder))
 

@@ -8,12 +8,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery._torch import grouped_mm
+from surgery.comm.group import Role
 from surgery.local.idle import nonempty
 from surgery.sharding.layout import Layout
 from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, rule
 from surgery.sharding.rules.common import broadcast_shard, largest, replicas, unless_idle
 
 aten = torch.ops.aten
+
+#: A grouped product takes only matrices whose rows start at multiples of this many elements.
+GROUPED_ALIGNMENT = 8
 
 
 @rule(F.linear)
@@ -72,10 +76,36 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> OpPlan | None:
-    if not isinstance(input, Sharded) or max_norm is not None or scale_grad_by_freq or sparse:
+    if max_norm is not None or scale_grad_by_freq or sparse:
         return None
+    if isinstance(weight, Sharded) and not (
+        isinstance(input, Sharded) and input.group.level >= weight.group.level
+    ):
+        return _in_split_table(call, input, weight, padding_idx)
+    assert isinstance(input, Sharded)
     inputs = [input.local, weight.replicate(input.group)]
     return OpPlan(partial(F.embedding, padding_idx=padding_idx), inputs, call.sharded(input.layout))
+
+
+def _in_split_table(call: Call, ids: Operand, table: Sharded, padding_idx: int | None) -> OpPlan | None:
+    """Each rank looks up the rows that it has, and gives zeros for the others."""
+    layout, rows = table.layout, table.size(0)
+    if layout.dim != 0 or not layout.is_contiguous or len(layout.holders) < layout.group.size:
+        return None
+    start, stop = layout.interval
+    is_padded = padding_idx is not None and start <= padding_idx % rows < stop
+    own_padding = padding_idx % rows - start if padding_idx is not None and is_padded else None
+
+    def term(ids: Tensor, local: Tensor) -> Tensor:
+        # Looking up a whole column refuses an id that is out of range on all ranks alike.
+        is_foreign = torch.ones(rows, 1, dtype=torch.bool, device=ids.device)
+        is_foreign[start:stop].fill_(False)
+        missing = F.embedding(ids, is_foreign)
+        return F.embedding((ids - start).clamp(0, stop - start - 1), local, own_padding).masked_fill(
+            missing, 0
+        )
+
+    return OpPlan(term, [ids.replicate(layout.group), table.local], call.summed(layout.group))
 
 
 @rule(grouped_mm)
@@ -88,9 +118,11 @@ def grouped_product(
     out_dtype: Any = None,
 ) -> OpPlan | None:
     """Consecutive groups of rows, which end at ``offs``, each meet a matrix of their own: an expert's."""
-    if not isinstance(input, Sharded) or input.group.level:
-        return None
     if offs is None or bias is not None or (input.ndim, mat2.ndim) != (2, 3):
+        return None
+    if isinstance(mat2, Sharded) and mat2.group.role is Role.FEATURES and _level(input) <= _level(mat2):
+        return _with_split_experts(call, input, mat2, offs, out_dtype)
+    if not isinstance(input, Sharded) or (input.group.level and input.layout.dim != 0):
         return None
     layout = input.layout
     if layout.dim != 0 or not layout.is_contiguous:
@@ -102,6 +134,28 @@ def grouped_product(
 
     inputs = [input.shard(layout), mat2.replicate(layout.group), offs.full()]
     return OpPlan(unless_idle(kernel, layout), inputs, call.sharded(layout))
+
+
+def _level(x: Operand) -> int:
+    return x.group.level if isinstance(x, Sharded) else -1
+
+
+def _with_split_experts(call: Call, x: Operand, weights: Sharded, offs: Operand, dtype: Any) -> OpPlan | None:
+    """As a column or a row layer."""
+    layout, group = weights.layout, weights.group
+    if layout.dim == 0 or len(layout.holders) < group.size:
+        return None
+
+    def kernel(rows: Tensor, local: Tensor, ends: Tensor) -> Tensor:
+        depth, width = (-size % GROUPED_ALIGNMENT for size in local.shape[1:])
+        if not depth and not width:
+            return grouped_mm(rows.contiguous(), local, ends, None, dtype)
+        rows, padded = F.pad(rows, (0, depth)), F.pad(local, (0, width, 0, depth))
+        return grouped_mm(rows, padded, ends, None, dtype)[:, : local.size(2)]
+
+    if layout.dim == 2:
+        return OpPlan(kernel, [x.replicate(group), weights.local, offs.full()], call.sharded(layout.at(1)))
+    return OpPlan(kernel, [x.shard(layout), weights.local, offs.full()], call.summed(group))
 
 
 @rule(aten.mm.default, aten.bmm.default)
