@@ -7,6 +7,7 @@ from surgery.passes.data_parallel import DataParallelPass
 from surgery.passes.fold_padding import FoldPaddingPass
 from surgery.passes.fold_upsample import FoldUpsamplePass
 from surgery.passes.fuse_attention import FuseAttentionPass
+from surgery.passes.lazy_masks import LazyMasksPass
 from surgery.passes.patch_conv3d import PatchConv3dPass
 from surgery.passes.pipeline_parallel import PipelineParallelPass
 from surgery.passes.place_output import PlaceOutputPass
@@ -23,6 +24,7 @@ __all__ = [
     "FoldPaddingPass",
     "FoldUpsamplePass",
     "FuseAttentionPass",
+    "LazyMasksPass",
     "PatchConv3dPass",
     "PipelineParallelPass",
     "PlaceOutputPass",

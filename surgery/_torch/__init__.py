@@ -67,6 +67,12 @@ def running_node_number() -> int:
     return -1 if node is None else int(node._sequence_nr())
 
 
+def saved_tensor_hooks() -> object:
+    """What packs the tensors that autograd saves here, as an activation checkpoint does. Or None."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks and hooks[0]
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call ``callback`` when the running backward pass has finished."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

@@ -6,6 +6,7 @@ shards, and the weight is whole again, still quantised, for the length of its mo
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,10 +41,18 @@ class SplitQuantised:
     context: Context
 
     def apply(self) -> None:
-        self._change(self._sharded)
+        parts: list[Tensor] = []
+
+        def shard(x: Tensor) -> Tensor:
+            parts.append(self._sharded(x))
+            return parts[-1]
+
+        self._change(shard)
+        vars(getattr(self.module, self.name))["to_local"] = partial(_stored_bytes, parts)
 
     def revert(self) -> None:
         self._change(self._gathered)
+        vars(getattr(self.module, self.name)).pop("to_local", None)
 
     @uncompiled
     def while_whole(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -79,3 +88,9 @@ class SplitQuantised:
                 replace_inside(function, weight, Tensor)
             elif is_foreign(type(weight)) or isinstance(weight, ForeignView):
                 tensor_tables(self.module)[0][self.name] = keeping_class(function, weight)
+
+
+def _stored_bytes(parts: list[Tensor]) -> Tensor:
+    """The weight's ``to_local``, which split weights have: what this rank holds, with its scales."""
+    own = (x.to_local() if isinstance(x, ShardedTensor) else x for x in parts)
+    return torch.cat([x.flatten().view(torch.uint8) for x in own])

@@ -32,8 +32,8 @@ class AttentionKernel(NamedTuple):
     backward: Callable[..., Sequence[Tensor]]
 
 
-def fused_kernel(query: Tensor, mask: Tensor | None) -> AttentionKernel | None:
-    """The kernel for these operands, if their device has one."""
+def fused_kernel(query: Tensor, mask: Any) -> AttentionKernel | None:
+    """The kernel for these operands, if their device has one. Of ``mask`` only the dtype matters."""
     device = query.device.type
     if device == "cpu":
         return AttentionKernel(_cpu_forward, _cpu_backward)
@@ -42,7 +42,7 @@ def fused_kernel(query: Tensor, mask: Tensor | None) -> AttentionKernel | None:
     return npu_kernel(query, mask) if device == "npu" else None
 
 
-def npu_kernel(query: Tensor, mask: Tensor | None) -> AttentionKernel | None:
+def npu_kernel(query: Tensor, mask: Any) -> AttentionKernel | None:
     fits = query.dtype in _NPU_DTYPES and query.size(-1) <= _NPU_MAX_FEATURES
     return (
         AttentionKernel(_npu_forward, _npu_backward)

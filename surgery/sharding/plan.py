@@ -89,6 +89,8 @@ class Operand(Source):
     tracked: bool
     #: None for a plain tensor.
     spec: Spec | None
+    #: Whether it is a mask that has not been written out.
+    is_formula: bool = field(default=False, kw_only=True)
 
     def __bool__(self) -> Literal[True]:
         """So ``bias and bias.full()`` is None or an input."""

@@ -18,6 +18,7 @@ from surgery._tree import operands as operands_of
 from surgery.comm.group import Role
 from surgery.sharding.context import Context
 from surgery.sharding.execution import Runner
+from surgery.sharding.masks.tensor import LazyMask
 from surgery.sharding.plan import Call, Operand, Scalar, Sharded, substituted, with_rules
 from surgery.sharding.subclass import DistributedTensor, PartialTensor, ShardedTensor
 
@@ -175,4 +176,5 @@ def _operand(index: int, tensor: Tensor, tracked: bool) -> Operand:
         tensor.device,
         tracked,
         tensor.spec if isinstance(tensor, DistributedTensor) else None,
+        is_formula=isinstance(tensor, LazyMask),
     )

@@ -142,7 +142,7 @@ def test_quantised_weights_are_stored_in_shards(kind):
         assert_same(torch.autograd.grad(out.sum(), x)[0], expected_grad)
         weight = model[0].weight
         assert isinstance(weight, kind)
-        assert (weight.viewed if kind is Packed else weight.inner).to_local().shape == (4, 8)
+        assert weight.to_local().nbytes == 4 * 8 + 4 * (kind is not Packed)
     assert list(model.state_dict()) == keys
     assert type(surgery.undo(model)[0].weight) is kind
     assert_same(model(x), expected)

@@ -3,10 +3,9 @@
 import torch
 from torch import Tensor
 
-from surgery.comm.intervals import Interval
-
-# In float32, adding a mask value below this wipes out the score.
-_SWAMPING = -(2.0**29)
+from surgery.comm.intervals import Interval, Spans, total_length
+from surgery.local.formula import Formula
+from surgery.local.mask_blocks import SWAMPING
 
 
 def mask_part(mask: Tensor, dim: int, span: Interval) -> Tensor:
@@ -16,13 +15,20 @@ def mask_part(mask: Tensor, dim: int, span: Interval) -> Tensor:
     return mask.narrow(dim, span[0], span[1] - span[0])
 
 
+def rows_of(mask: Formula, spans: Spans) -> Formula:
+    def take(x: Tensor) -> Tensor:
+        return torch.cat([mask_part(x, -2, span) for span in spans], -2)
+
+    return mask.remembering(spans, lambda: mask.along(len(mask.shape) - 2, take, total_length(spans)))
+
+
 def causal_mask(positions: Tensor, keys: int) -> Tensor:
     return positions[:, None] >= torch.arange(keys, device=positions.device)
 
 
 def swamped_rows(mask: Tensor) -> Tensor:
     """Whether each row of an additive mask wipes out all scores, though it masks none for good."""
-    return mask.detach().amax(-1).nan_to_num(neginf=0.0) < _SWAMPING
+    return mask.detach().amax(-1).nan_to_num(neginf=0.0) < SWAMPING
 
 
 def levelled(query: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
@@ -32,4 +38,4 @@ def levelled(query: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     log-sum-exp in which the count of keys is lost to rounding.
     """
     top = mask.detach().amax(-1, keepdim=True).nan_to_num(neginf=0.0)
-    return query.masked_fill(top < _SWAMPING, 0.0), mask - top
+    return query.masked_fill(top < SWAMPING, 0.0), mask - top

@@ -20,6 +20,7 @@ from surgery.sharding.attention.reshard import Reshard, Tokens, attention_like, 
 from surgery.sharding.attention.ring import Ring
 from surgery.sharding.attention.ulysses import ulysses_attention
 from surgery.sharding.layout import Layout
+from surgery.sharding.masks.tensor import LazyMask
 from surgery.sharding.plan import (
     SUBSTITUTES,
     AnyPlan,
@@ -31,6 +32,7 @@ from surgery.sharding.plan import (
     OpPlan,
     Sharded,
     rule,
+    with_rules,
 )
 from surgery.sharding.rules.common import Kernel, broadcast_shard, largest, unless_idle
 
@@ -65,6 +67,8 @@ def attention(
         kernel, inputs = _in_place(call, layout, *options, enable_gqa)
     if dtypes != [x and x.dtype for x in (query, key, value, attn_mask)]:
         kernel = partial(_cast, kernel, dtypes)
+    if attn_mask and attn_mask.is_formula:  # it has to see what is done with it
+        kernel = partial(with_rules, kernel)
     return OpPlan(
         kernel, inputs, call.sharded(layout, attention_like(_autocast(query).geometry, value.size(-1)))
     )
@@ -186,7 +190,11 @@ def _in_place(
     else:
         blocks = [x.shard(layout) for x in (key, value)]
 
+    own_mask = mask and broadcast_shard(mask, layout, ndim)
+
     def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        if isinstance(mask, LazyMask) and own_mask and own_mask.move is Move.SHARD:
+            mask = _shard_of(mask, own_mask.target) if layout.length else None
         if pick is not None:
             key, value = pick(key, value)
         if not layout.length:
@@ -203,8 +211,15 @@ def _in_place(
     return unless_idle(attend, layout), [
         query.shard(layout),
         *blocks,
-        mask and broadcast_shard(mask, layout, ndim),
+        mask.given if mask and mask.is_formula else own_mask,
     ]
+
+
+def _shard_of(mask: LazyMask, layout: Layout) -> LazyMask:
+    formula = mask.formula
+    return LazyMask(
+        formula.remembering(layout, lambda: formula.along(layout.dim, layout.take, layout.length))
+    )
 
 
 def _for_own_heads(
