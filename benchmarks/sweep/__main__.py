@@ -1,6 +1,7 @@
 """Run real architectures on 3 CPU ranks against the untouched models, and write docs/models.md."""
 
 import argparse
+import math
 import sys
 from dataclasses import replace
 
@@ -16,6 +17,7 @@ from surgery import RankPool
 from surgery.launch.pool import RankError
 
 SUITES = [autoencoders.SUITE, segmentation.SUITE, denoisers.SUITE, backbones.SUITE]
+GRID = {"height": 2, "width": 2}
 
 
 def chosen(suite: Suite, names: list[str]) -> Suite:
@@ -23,12 +25,12 @@ def chosen(suite: Suite, names: list[str]) -> Suite:
     return replace(suite, cases=cases)
 
 
-def run(suite: Suite, pool: RankPool) -> dict[str, list[Result]]:
+def run(suite: Suite, pool: RankPool, mesh: dict[str, int] | None) -> dict[str, list[Result]]:
     """Each case's result under each pass. A case that raises has none."""
     results: dict[str, list[Result]] = {}
     for case in suite.cases:
         try:
-            results[case.name] = [worst(ranks) for ranks in zip(*pool.run(measure, case, suite.passes))]
+            results[case.name] = [worst(ranks) for ranks in zip(*pool.run(measure, case, suite.passes, mesh))]
         except RankError as error:
             results[case.name] = []
             print(error, file=sys.stderr)
@@ -44,16 +46,24 @@ def main() -> None:
     parser.add_argument(
         "names", nargs="*", help="run only the rows that contain one of these, and write nothing"
     )
-    names = parser.parse_args().names
+    parser.add_argument(
+        "--grid", action="store_true", help="run the convolutional models on a 2 x 2 mesh, and write nothing"
+    )
+    options = parser.parse_args()
+    names, mesh = options.names, GRID if options.grid else None
     if unknown := [name for name in names if not any(chosen(suite, [name]).cases for suite in SUITES)]:
         parser.error(f"no model's name contains {unknown[0]!r}")
     if not names and (missing := autoencoders.missing()):
         sys.exit(f"these autoencoders have a Conv3d, but no case: {', '.join(missing)}")
 
     suites = [chosen(suite, names) for suite in SUITES] if names else SUITES
-    with RankPool(RANKS, device="cpu", timeout=120) as pool:
-        results = [run(suite, pool) for suite in suites]
-    if not names:
+    if mesh:
+        suites = [
+            replace(suite, passes=["patch_conv3d"]) for suite in suites if "patch_conv3d" in suite.passes
+        ]
+    with RankPool(math.prod(mesh.values()) if mesh else RANKS, device="cpu", timeout=120) as pool:
+        results = [run(suite, pool, mesh) for suite in suites]
+    if not names and not mesh:
         table.write(suites, results)
     rows = {name: row for suite in results for name, row in suite.items()}
     if wrong := [name for name, row in rows.items() if not row or any(result.is_wrong for result in row)]:

@@ -39,13 +39,13 @@ def worst(results: Sequence[Result]) -> Result:
     return Result(max(r.error for r in results), max(r.share for r in results), gathers)
 
 
-def measure(case: Case, passes: Sequence[str]) -> list[Result]:
+def measure(case: Case, passes: Sequence[str], mesh: dict[str, int] | None = None) -> list[Result]:
     """This rank's result under each pass."""
     model, call = case.build()
     expected, everything = _counted(call)
     results = []
     for name in passes:
-        surgery.apply_passes(model, [name])
+        surgery.apply_passes(model, [name], mesh=mesh)
         actual, mine = _counted(call)
         results.append(Result(_distance(actual, expected), mine / everything, surgery.report(model).gathers))
         surgery.undo(model)

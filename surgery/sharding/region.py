@@ -214,8 +214,9 @@ def run_in_region(
         if any(map(is_dtensor, inputs)):
             inputs = list(find(Tensor, arguments := without_dtensors(owner, args, kwargs)))
             args, kwargs = arguments
-        for x in inputs if context is not None else ():
-            take_over(x, group.role, context.for_inputs or context)  # type: ignore[union-attr]
+        if context is not None:
+            for x in inputs:
+                take_over(x, group.role, context.for_inputs or context)
     # A backward pass inside the call stays on this thread, where what it recomputes finds the region open.
     same_thread = torch.autograd.set_multithreading_enabled(False)
     with same_thread, region(axis, group, context), pending_sums(), Scope() as scope:

@@ -4,7 +4,6 @@ import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -80,8 +79,8 @@ class Simulator:
 
         counts["communicators"] = job.communicators
         done, (activations, total) = report(model), ledger.peak.shifted(-start)
-        cost = RankCost(rank, weight_bytes, activations, total - activations, done.gathers, **counts)
-        cost = replace(cost, replicated=tuple(done.replicated))
+        figures: dict[str, Any] = {**counts, "replicated": tuple(done.replicated)}
+        cost = RankCost(rank, weight_bytes, activations, total - activations, done.gathers, **figures)
         notes = (f"{p.name}: {note}" for p in done.passes for note in (*p.notes, p.last_call) if note)
         return cost, tuple(notes)
 

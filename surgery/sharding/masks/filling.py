@@ -20,7 +20,7 @@ def region_of(key: Any, shape: Sequence[int]) -> list[range | int] | None:
     if len(items) > len(shape) or not all(isinstance(item, slice) or _is_number(item) for item in items):
         return None
     try:
-        region = [range(size)[item] for size, item in zip(shape, [*items, *[slice(None)] * len(shape)])]
+        region: list[Any] = [range(n)[item] for n, item in zip(shape, [*items, *[slice(None)] * len(shape)])]
     except (IndexError, TypeError, ValueError):
         return None
     return region if all(isinstance(side, int) or side.step == 1 for side in region) else None

@@ -1,6 +1,5 @@
 """What a torch function does with a lazy mask, or with tensors that are thin enough to start one."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from numbers import Real
 from typing import Any
@@ -112,7 +111,7 @@ def _on_meta(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor
 
 
 def _built(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Formula, Tensor]:
-    formulas, named = map_operands(_formula, args, kwargs)  # type: ignore[arg-type]
+    formulas, named = map_operands(_formula, args, kwargs)
     out = _on_meta(func, args, kwargs)
     return _checked(BUILDERS[func](func, out, *formulas, **named)), out
 
@@ -231,7 +230,7 @@ def _attention(
         if _PLAIN.issuperset(map(type, tensors)):
             cast = [_autocast(x, query.device) for x in (*tensors, mask.formula)]
             with torch.autocast(query.device.type, enabled=False):
-                if (out := attend_in_blocks(*cast, scale, enable_gqa)) is not None:  # type: ignore[call-arg,arg-type]
+                if (out := attend_in_blocks(*cast, scale, enable_gqa)) is not None:  # type: ignore[call-arg]
                     return out
         elif all(type(x) in _PLAIN or _meets_the_rules(x) for x in tensors):
             arguments = *tensors, mask
@@ -257,14 +256,18 @@ def _autocast(x: Any, device: torch.device) -> Any:
 
 
 _multi_head_attention = opened(F.multi_head_attention_forward)
-_HANDLERS: dict[Any, Callable[..., Any]] = {
-    **dict.fromkeys(BUILDERS, _new),
-    **dict.fromkeys(CASTS, _cast),
-    **dict.fromkeys(VIEWS, _view),
-    **dict.fromkeys(OUT_OF_PLACE, _in_place),
-    **dict.fromkeys(spellings("any all"), _any_or_all),
-    **dict.fromkeys([Tensor.fill_, Tensor.zero_], _fill),
-    Tensor.__setitem__: _assign,
+_HANDLERS: dict[Any, Any] = {
+    func: handler
+    for funcs, handler in [
+        (BUILDERS, _new),
+        (CASTS, _cast),
+        (VIEWS, _view),
+        (OUT_OF_PLACE, _in_place),
+        (spellings("any all"), _any_or_all),
+        ([Tensor.fill_, Tensor.zero_], _fill),
+        ([Tensor.__setitem__], _assign),
+    ]
+    for func in funcs
 }
 # The class can't name this itself, since the rules for attention are written with it.
 LazyMask.__torch_function__ = classmethod(_torch_function)  # type: ignore[assignment,method-assign]

@@ -23,15 +23,14 @@ class LazyMask(Proxy):
     """``handlers`` gives it its behaviour above autograd.
 
     Attributes:
-        parent: The mask that it is a view of. ``derive`` and ``take`` then make its formula and its values
-            from that one's.
+        parent: The mask that it is a view of. ``of_formula`` and ``of_values`` then take the view.
         written: Its values, if it was written out while torch held it, and so could not become them.
         is_recomputed: Whether a checkpoint will attend with it again, and must then save the same tensors.
     """
 
     parent: "LazyMask | None" = None
-    derive: Callable[[Formula], Formula]
-    take: Callable[[Tensor], Tensor]
+    of_formula: Callable[[Formula], Formula]
+    of_values: Callable[[Tensor], Tensor]
     written: Tensor | None = None
     is_recomputed = False
 
@@ -51,7 +50,7 @@ class LazyMask(Proxy):
     @property
     def formula(self) -> Formula:
         if self.parent is not None:
-            return self.derive(self.parent.formula)
+            return self.of_formula(self.parent.formula)
         if isinstance(self.contents, Fill):
             self.contents = self.contents.formula()
         return self.contents
@@ -61,7 +60,7 @@ class LazyMask(Proxy):
     ) -> "LazyMask":
         with without_any_torch_function(), torch.inference_mode(self.is_inference()):
             view = LazyMask(derive(self.formula), like)
-        view.parent, view.derive, view.take, root = self, derive, take, self.root
+        view.parent, view.of_formula, view.of_values, root = self, derive, take, self.root
         root._views = [each for each in root._views if each() is not None] + [ref(view)]
         return view
 
@@ -75,7 +74,7 @@ class LazyMask(Proxy):
         root = self.root
         if root._copy is None or root._copy[0] is not root.formula:
             root._copy = root.formula, root.evaluated()
-        return root._copy[1] if self.parent is None else self.take(self.parent.snapshot())
+        return root._copy[1] if self.parent is None else self.of_values(self.parent.snapshot())
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"LazyMask(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
@@ -104,7 +103,7 @@ def _write_out(root: LazyMask, in_place: bool) -> None:
     root._views = []  # torch can't replace a tensor that has weak references
     with without_any_torch_function(), torch.inference_mode(root.is_inference()), torch.enable_grad():
         for mask in root, *views:
-            values = root.evaluated() if mask.parent is None else mask.take(written_out(mask.parent))
+            values = root.evaluated() if mask.parent is None else mask.of_values(written_out(mask.parent))
             if in_place:
                 with suppress(RuntimeError):
                     become(mask, values)
