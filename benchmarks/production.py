@@ -35,8 +35,8 @@ def jobs() -> Iterator[Job]:
             num_attention_heads=24, in_channels=48, out_channels=48, ffn_dim=14336, num_layers=30
         )
         unet = UNet(3, 1, 14, (32, 64, 128, 256, 512), (2, 2, 2, 2), num_res_units=2)
-    vae.use_framewise_decoding = False
-    for frames in 33, 129:
+    for frames, is_framewise in (33, True), (129, False):
+        vae.use_framewise_decoding = is_framewise
         latents, name = blank(1, 16, frames // 4 + 1, 90, 160), f"HunyuanVideo decode, 720p, {frames} frames"
         yield Job(name, vae, ["vae_fast", "lazy_masks"], (latents,), [{"width": 8}], {"method": "decode"})
     inputs = blank(1, 48, 31, 44, 80), blank(1, 31 * 22 * 40, dtype=torch.float32), blank(1, 512, 4096)
@@ -56,9 +56,8 @@ def jobs() -> Iterator[Job]:
 
 
 def main() -> None:
-    print(
-        "| job | mesh | one device | each rank | with weights | modelled time |\n| --- | --- | --: | --: | --: | --: |"
-    )
+    print("| job | mesh | one device | each rank | with weights | modelled time |")
+    print("| --- | --- | --: | --: | --: | --: |")
     for job in jobs():
         forecast = surgery.plan(
             job.model.eval(), job.passes, job.inputs, mesh=job.meshes, hardware=DEVICE, **job.options

@@ -106,7 +106,7 @@ class Placement:
     def _inner_regions(self, weights: Sequence[ShardedTensor]) -> dict[str, Region]:
         """The groups over which other passes have split weights on every stage, by their roles."""
         nestings = (each for weight in weights for each in nesting_of(weight.local))
-        own = {str(layout.group.role): Region(layout.group, context) for layout, context in nestings}
+        own = {str(layout.group.role): Region(layout.group, context) for layout, context, _ in nestings}
         known = [text.split() for text in gather_text(" ".join(own), self.group)]
         return {name: region for name, region in own.items() if all(name in names for names in known)}
 
