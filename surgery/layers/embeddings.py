@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from surgery._torch import without_torch_function
 from surgery._torch.compiler import compiling_the_method
+from surgery._torch.transforms import active_transform
 from surgery.layers.sequence import AXIS
 from surgery.sharding.context import Context
 from surgery.sharding.entry import shard_evenly
@@ -48,7 +49,7 @@ class ShardTokens:
         if group is None or group.size == 1 or not isinstance(x, Tensor) or isinstance(x, Proxy):
             return method(*args, **kwargs)
         with without_torch_function():
-            dim = None if x.is_nested or x.is_sparse else self._token_dim(x)
+            dim = None if x.is_nested or x.is_sparse or active_transform() else self._token_dim(x)
         if dim is None or (isinstance(x, DistributedTensor) and group in groups_beneath(x)):
             return method(*args, **kwargs)
         if (stand_in := shard_evenly(x, group, dim, self.context)) is x:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from surgery._meta import dense_strides, stride_order
 from surgery.comm.collectives import widened
 from surgery.comm.intervals import Interval
 from surgery.local.attention import FEATURE_ALIGNMENT, AttentionKernel, fused_kernel
@@ -76,7 +77,10 @@ def attend_in_blocks(
     scale = query.size(-1) ** -0.5 if scale is None else scale
     steps = _OneStep(kernel, scale, q.size(2), q.size(1), q.size(1) // k.size(1))
     out: Tensor = BlockwiseAttention.apply(steps, blocks, blocks.levelled(q), k, v)
-    return out[(0,) * (4 - query.ndim)][..., : value.size(-1)]
+    out = out[(0,) * (4 - query.ndim)][..., : value.size(-1)]
+    if width == value.size(-1) == query.size(-1):
+        return out
+    return out.new_empty_strided(out.shape, dense_strides(out.shape, stride_order(query))).copy_(out)
 
 
 def aligned_width(*features: int) -> int:

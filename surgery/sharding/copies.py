@@ -126,12 +126,20 @@ class _Link:
         if self._is_retained:
             copy.retain_grad()
 
+    def _is_watched(self) -> bool:
+        """The region of another mesh axis may have made a copy of the copy."""
+        if self.copy is None:
+            return False
+        owners = [getattr(hook, "__self__", None) for hook in (self.copy.hooks or {}).values()]
+        is_hooked = any(not isinstance(owner, _Link) or owner._is_watched() for owner in owners)
+        return is_hooked or (self.copy.retains_grad and not self._is_retained)
+
     @torch.utils.hooks.unserializable_hook
     def _check(self, grad: Tensor | None) -> None:
         passed, self.passed, copy = self.passed, None, self.copy
         if grad is None or copy is None:
             return
-        if grad is not passed and (copy.hooks or (copy.retains_grad and not self._is_retained)):
+        if grad is not passed and self._is_watched():
             raise RuntimeError(f"{OUTSIDE_THE_GRAPH} Ask for it in a forward hook, or inside the model")
         if self._is_retained:  # so it is on every rank
             whole, tensor = full_tensor(grad), copy.tensor()

@@ -26,6 +26,7 @@ from surgery._tree import map_operands, map_result, operands
 from surgery.local.device import differentiates_composites
 from surgery.local.tuning import current_tuning
 from surgery.sharding import tracing
+from surgery.sharding.assignment import SET_DATA, set_data
 from surgery.sharding.execution import Runner, runner_for
 from surgery.sharding.fallback import context_of, gather_function
 from surgery.sharding.foreign import call_foreign, has_foreign_class, writes_first_argument
@@ -42,7 +43,7 @@ from surgery.sharding.rules.pointwise import ELEMENTWISE, pointwise
 from surgery.sharding.shortcuts import AUTOCAST, FUNCTIONS, shortcut
 from surgery.sharding.signature import cached, describe, note_plain_operands, symbolic
 from surgery.sharding.subclass import DistributedTensor, ForeignView, PartialTensor, Proxy, ShardedTensor
-from surgery.sharding.tensor import full_tensor, own_shard, settled, total_of, with_plain_gradient
+from surgery.sharding.tensor import full_tensor, own_shard, settled, with_plain_gradient
 
 aten = torch.ops.aten
 
@@ -53,7 +54,6 @@ QUERIES = frozenset(
     | {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")}
     | {getattr(Tensor, name).__get__ for name in ("layout", "is_nested", "is_meta", "is_cpu", "is_cuda")}
 )
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _SET_GRAD = Tensor.grad.__set__  # type: ignore[union-attr]
 # These read the memory of a tensor of positions, and call no operator on it.
 _READ_POSITIONS = frozenset({torch.tensor_split, Tensor.tensor_split})
@@ -141,8 +141,8 @@ def _autocast_dtypes(tensors: list[Any]) -> list[Any]:
 
 
 def _plan_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Any]) -> Runner:
-    if func == _SET_DATA:
-        return lambda _, args, kwargs: _set_data(*args)
+    if func == SET_DATA:
+        return lambda _, args, kwargs: set_data(*args)
     if func == _SET_GRAD:  # it needs the very tensor that it was given
         return with_arguments(_call, func)
     if any(is_foreign_wrapper(type(x)) or isinstance(x, ForeignView) for x in tensors):
@@ -159,7 +159,8 @@ def _plan_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ten
     if func in RULES and not isinstance(func, OpOverload):
         return _plan_rule(RULES[func], func, symbolic(func, args, kwargs, False, with_autograd))
     if with_autograd and args and _is_plain(args[0]) and writes_first_argument(func):
-        return with_arguments(gather_function, func)
+        are_sums = all(type(x) is PartialTensor for x in tensors if isinstance(x, DistributedTensor))
+        return with_arguments(_on_settled if are_sums else gather_function, func)
     if with_autograd and any(isinstance(x, Tensor) and x.requires_grad for x in tensors):
         in_steps = differentiates_composites(next(operands(args, kwargs), torch.empty(0)).device)
         return with_arguments(_with_plain_gradients, _in_steps(func, args, kwargs) if in_steps else func)
@@ -244,26 +245,6 @@ def _in_steps(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def _in_float32(geometry: Geometry) -> Geometry:
     return geometry._replace(dtype=torch.float32) if geometry.dtype.is_floating_point else geometry
-
-
-def _set_data(tensor: Tensor, new: Tensor) -> None:
-    """``Module.to`` does this to weights and to their gradients."""
-    if isinstance(tensor, PartialTensor) and (new.shape, new.dtype) == (tensor.shape, tensor.dtype):
-        total_of(tensor)  # on every rank, in its turn
-        tensor.total = settled(new.detach())
-        return
-    if not (
-        isinstance(tensor, ShardedTensor)
-        and isinstance(new, ShardedTensor)
-        and tensor.spec.layout == new.spec.layout
-        and tensor.group.level
-    ):
-        raise context_of((tensor, new), {}).error(
-            "assigning to .data can't involve a sharded tensor: use copy_()"
-        )
-    _SET_DATA(tensor, new)
-    spec = tensor.spec.replace(geometry=new.spec.geometry, device=new.spec.device)
-    tensor.local, tensor.spec, tensor.memory = new.local, spec, new.memory
 
 
 def _is_plain(value: Any) -> bool:

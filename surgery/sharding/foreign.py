@@ -6,6 +6,7 @@ What it then calls meets the rules. So it computes on whole tensors, and is righ
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -35,8 +36,9 @@ _ABOUT_THE_OBJECT = frozenset(
 )
 _NEED_NO_VALUES = _ABOUT_THE_OBJECT | {
     *("size", "dim", "numel", "stride", "element_size", "is_floating_point", "is_complex", "is_contiguous"),
-    *("__len__", "storage_offset", "is_inference"),
+    *("__len__", "storage_offset", "is_inference", "_has_compatible_shallow_copy_type"),
 }
+_MOVES = frozenset({"to", "cpu", "cuda", "npu"})
 
 
 @per_class
@@ -115,6 +117,8 @@ def call_foreign(
     ``with_rules(func, args, kwargs)`` makes the calls that they pass on to torch.
     """
     stored = {id(x): x for x in operands(args, kwargs) if _is_stored_in_shards(x)}
+    if stored and args and id(args[0]) in stored and (func.__name__ in _MOVES or writes_first_argument(func)):
+        return _call_on_shards(with_rules, func, args, kwargs)
     if stored and func.__name__ not in _NEED_NO_VALUES and not writes_first_argument(func):
         return _call_with_whole(stored, func, args, kwargs)
     classes: list[Any] = []
@@ -131,6 +135,15 @@ def _is_stored_in_shards(x: Tensor) -> bool:
     if not isinstance(x, ForeignView) or x.spec.placement.group.role is not Role.WEIGHTS:
         return False
     return issubclass(x.foreign_class, nn.Parameter) and not x.viewed.requires_grad
+
+
+def _call_on_shards(with_rules: Callable[..., Any], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Moving or overwriting a quantised weight's bytes leaves them in their shards."""
+    with without_any_torch_function():
+        bare, named = map_operands(without_class, args, kwargs)
+    result = with_rules(func, bare, named)
+    with without_any_torch_function():
+        return args[0] if result is bare[0] else map_result(partial(with_class_of, args[0]), result)
 
 
 def _call_with_whole(stored: dict[int, Tensor], func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

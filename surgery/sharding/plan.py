@@ -307,7 +307,7 @@ class Call:
         specs = [x.spec for x in operands if x.spec is not None]
         direct = (Inner(s.layout, s.context) for s in specs if _shards_positions(s) and not group.takes_turns)
         found = [*direct, *(inner for spec in specs for inner in spec.inner_for(result))]
-        return latest(inner for inner in found if inner.layout.group.level < group.level)
+        return latest(inner for inner in found if group.encloses(inner.layout.group))
 
 
 def _shards_positions(spec: Spec) -> bool:

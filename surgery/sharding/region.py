@@ -320,9 +320,9 @@ class Boundary:
         """The group of the region that the backward pass is running a part of again, if it is."""
         if (group := active_group(self.axis)) or backward_id() == -1:
             return group
-        layouts = (
-            each for tensor in operands(args, kwargs) for each in layouts_of(tensor)
-        )  # no exit led here
+        # No exit led here. A sharded argument shows the group, unless such a one comes from the caller.
+        is_entrance = any(axis == self.axis and opener() is self.owner for axis, _, _, opener in _closed)
+        layouts = (each for x in operands(args, kwargs) if not is_entrance for each in layouts_of(x))
         groups = (layout.group for layout in layouts if layout.group.level == self.group.level)
         own = (group for group in groups if group.size > 1 or self.group.size == 1)
         return next(chain(own, self._regions_around(running_node_number())), None)

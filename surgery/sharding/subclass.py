@@ -291,4 +291,5 @@ def layouts_of(tensor: Tensor) -> list[Layout]:
 
 def fits_inside(tensor: ShardedTensor, group: Group) -> bool:
     """Whether the rules for ``group`` may take ``tensor`` for a plain one."""
-    return bool(group.level) and all(group.encloses(layout.group) for layout in layouts_of(tensor))
+    levels = (level for own in nesting_of(tensor) for level in (own, *own.inner))
+    return bool(group.level) and all(group.encloses(level.layout.group) for level in levels)

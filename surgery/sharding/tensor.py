@@ -111,7 +111,7 @@ def local_shard(tensor: Tensor, layout: Layout) -> Tensor:
                 return local_shard(own_shard(tensor), layout)
             if layout.group.size > 1:
                 tensor.context.record("a change of layout")
-            return local_shard(unshard(tensor), layout)
+            return local_shard(_fitted(tensor, layout.group), layout)
     return _Take.apply(tensor, layout) if tracks_grad(tensor) else layout.take(tensor)
 
 
@@ -130,7 +130,7 @@ def replicated(tensor: Tensor, group: Group, context: Context | None = None) -> 
         if tensor.group == group:
             return rerouted(tensor, tensor.spec.layout.gathering)
         if not fits_inside(tensor, group):
-            return replicated(unshard(tensor), group, context)
+            return replicated(_fitted(tensor, group), group, context)
     if not tracks_grad(tensor):
         return tensor
     if context is None or group.size == 1 or (node := tensor.grad_fn) is None or is_tracing():
@@ -147,6 +147,13 @@ def unshard(tensor: ShardedTensor) -> Tensor:
     """A copy without the outermost layout. The others stay where they can."""
     spec = tensor.spec.dense
     return _gathered(own_shard(tensor), spec.layout, spec.meta, spec.agreed_inner([spec.layout.dim]))
+
+
+def _fitted(tensor: ShardedTensor, group: Group) -> Tensor:
+    """With one layout less that is in the way of ``group``. Only the ranks that know of it take part."""
+    if group.encloses(tensor.group) and all(group.encloses(x.layout.group) for x in tensor.spec.inner):
+        return map_local(partial(_fitted, group=group), tensor)
+    return unshard(tensor)
 
 
 def full_tensor(tensor: Tensor) -> Tensor:

@@ -1,5 +1,7 @@
 """Vocabularies, packed experts and quantised weights."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,9 +25,10 @@ class Experts(nn.Module):
 
 class InHalves(Experts):
     def forward(self, x):
-        ends = torch.tensor([2, 2, len(x)], dtype=torch.int32)
+        ends, order = torch.tensor([2, 2, len(x)], dtype=torch.int32), torch.arange(len(x)).flip(0)
         gate, up = F.grouped_mm(x, self.up.mT, offs=ends).chunk(2, -1)
-        return F.grouped_mm(F.silu(gate) * up, self.down.mT, offs=ends)
+        rows = F.grouped_mm(F.silu(gate) * up, self.down.mT, offs=ends)
+        return x.new_empty(rows.shape).index_copy_(0, order, rows)
 
 
 class Interleaved(Experts):
@@ -63,6 +66,17 @@ def test_an_id_out_of_range_raises_on_every_rank(bad):
     model = surgery.apply_passes(Language(tied=True), ["tensor_parallel"])
     with pytest.raises(IndexError):
         model(torch.tensor([[1, bad]]))
+
+
+@pytest.mark.ranks(2)
+def test_a_split_vocabulary_can_be_resized():
+    reference, ids, table = Language(tied=True), torch.arange(60).view(2, 30), torch.randn(60, 8)
+    model = surgery.apply_passes(copy.deepcopy(reference), ["tensor_parallel"])
+    for each in model, reference:
+        each.tokens.weight.data = table
+    table.mul_(0.5)
+    assert_same(model(ids), reference(ids))
+    assert_same(surgery.undo(model)(ids), reference(ids))
 
 
 @pytest.mark.ranks(2)
@@ -144,5 +158,9 @@ def test_quantised_weights_are_stored_in_shards(kind):
         assert isinstance(weight, kind)
         assert weight.to_local().nbytes == 4 * 8 + 4 * (kind is not Packed)
     assert list(model.state_dict()) == keys
+    if kind is Packed:
+        model.to(x.device).float().requires_grad_(False).load_state_dict(model.state_dict())
+        assert_same(model(x), expected)
+        assert model[0].weight.to_local().nbytes == 4 * 8
     assert type(surgery.undo(model)[0].weight) is kind
     assert_same(model(x), expected)

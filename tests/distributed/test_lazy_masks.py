@@ -183,10 +183,25 @@ def test_torchs_own_attention_and_autocast():
     assert_same(pickle.loads(pickle.dumps(model.mask)), reference.mask)
 
 
+class Causal(torch.autograd.Function):
+    """A mask that has a gradient though no operator gives it one, as a straight-through estimator's."""
+
+    @staticmethod
+    def forward(ctx, w, given=None):
+        if given is None:
+            return torch.ones(12, 12).tril()
+        ctx.mark_dirty(given)
+        return given.add_(w)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad.sum(0), None
+
+
 class Program(nn.Module):
     def forward(self, source):
         names = {"torch": torch, "F": F, "i": torch.arange(12), "w": torch.ones(12, requires_grad=True)}
-        exec(source, names)
+        exec(source, names := names | {"Causal": Causal, "checkpoint": checkpoint})
         return {name: names[name] for name in "abc" if name in names}
 
 
@@ -202,6 +217,14 @@ class Program(nn.Module):
         "a = torch.ones(3); a.data = torch.ones(12, 12).tril()",
         "a = torch.nn.Parameter(torch.ones(12, 12)) * 2; b = torch.zeros(12, 12)[i, i]",
         "a = (i[:, None] < i); b = a.all(-1, keepdim=True); c = a.any()",
+        "m = Causal.apply(w); a = m[None] * 2; (b,) = torch.autograd.grad((a * i).sum(), w)",
+        "m = torch.ones(12, 12); v = m[1:]; Causal.apply(w, m); a = v * i; "
+        "(b,) = torch.autograd.grad(a.sum(), w)",
+        "checkpoint(lambda w: (w[:, None] * w)[None], w, use_reentrant=True).norm().backward(); a = w.grad",
+        "m = torch.ones(12, 12); m.note = 3; m.numpy(); a = m * m.note",
+        "m = torch.ones(12, 12); m[:2] = 0.0; m[2:] = -0.0; a = m.signbit()",
+        "q = i.view(1, 1, 12, 1) * w[:3] / 9; m = i[:, None] >= i; "
+        "a = torch.vmap(lambda q: F.scaled_dot_product_attention(q, q, q, m))(q)",
     ],
 )
 def test_any_other_use_gives_what_a_plain_tensor_gives(source):

@@ -22,7 +22,7 @@ from support.replanning import checking_plans
 from torch import nn
 
 from surgery import PatchConv3d
-from surgery.comm.group import Role
+from surgery.comm.group import Group, Role
 from surgery.mesh.mesh import Mesh
 from surgery.sharding.context import Context
 
@@ -102,6 +102,17 @@ def test_shards_that_are_sharded_again(role, trial):
     groups = mesh.group("data").with_role(role), mesh.group("ulysses")
     for seed in seeds(30, trial, 18 + role.value):
         run_program(seed, MIXED, groups=groups)
+
+
+@pytest.mark.ranks(4)
+def test_operands_on_groups_that_overlap(trial):
+    """As when the input of a tensor-parallel model is in shards, or two models have different meshes."""
+    mesh = Mesh.of({"data": 2, "ulysses": 2})
+    ranks = mesh.group("data"), mesh.group("ulysses"), Group.world()
+    for seed in seeds(60, trial, 40):
+        rng = random.Random(seed)
+        roles = Role.BATCH, rng.choice([Role.BATCH, Role.FEATURES]), Role.POSITIONS
+        run_program(seed, MIXED, groups=[rng.choice(ranks).with_role(role) for role in roles])
 
 
 @pytest.mark.ranks(2, 3, 4)

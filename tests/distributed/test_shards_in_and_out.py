@@ -131,6 +131,59 @@ def test_a_sharded_input_follows_the_model_and_stays_in_its_container():
     assert batch["image"] is image
 
 
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize(
+    "passes",
+    [["tensor_parallel"], ["data_parallel"], ["tensor_parallel", "data_parallel"], ["shard_weights", "ring"]],
+    ids="+".join,
+)
+def test_inputs_and_labels_may_be_sharded_over_the_ranks_of_another_pass(passes):
+    reference, x, labels = Patches(), torch.randn(4, 2, 6, 10), torch.randint(5, (4, 15))
+    model = surgery.apply_passes(copy.deepcopy(reference), [*passes, DISTRIBUTED])
+    out = model(surgery.from_local(x.tensor_split(4, -1)[rank()]))
+    loss = F.cross_entropy(out.mT, surgery.from_local(labels.tensor_split(4, -1)[rank()]))
+    assert_same(loss, expected := F.cross_entropy(reference(x).mT, labels))
+    for result in loss, expected:
+        result.backward()
+    same_gradients(model, reference)
+
+
+@pytest.mark.ranks(4)
+def test_a_result_that_later_layers_used_passes_through_two_regions():
+    class Both(Patches):
+        def forward(self, image):
+            return (y := super().forward(image)), y.sin()
+
+    reference, x = Both(), torch.randn(2, 2, 6, 10)
+    model = surgery.apply_passes(copy.deepcopy(reference), ["ring", "data_parallel", DISTRIBUTED])
+    for each in model, reference:
+        torch.mul(*each(x)).sum().backward()
+    same_gradients(model, reference)
+    first, second = model(x)
+    first.register_hook(lambda grad: None)
+    with pytest.raises(RuntimeError, match="hooks and retain_grad"):
+        (first * second).sum().backward()
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("placed", [[], [DISTRIBUTED]], ids=["gathered", "distributed"])
+def test_a_checkpoint_around_the_model_takes_a_sharded_input(reentrant, placed):
+    reference, x = segmenter(), torch.randn(1, 1, 3, 4, 8)
+    model = surgery.apply_passes(copy.deepcopy(reference), ["patch_conv3d", *placed])
+    shards = surgery.from_local(x.chunk(2, -1)[rank()].requires_grad_())
+    for call in model, lambda x: model(2 * x).square():
+        checkpoint(call, shards, use_reentrant=reentrant).sum().backward()
+    (reference(x).sum() + reference(2 * x).square().sum()).backward()
+    same_gradients(model, reference)
+
+
+@pytest.mark.ranks(2)
+def test_verify_compares_a_result_in_shards():
+    x = torch.randn(1, 1, 3, 4, 8)
+    assert surgery.verify(segmenter(), ["patch_conv3d", DISTRIBUTED], x, gradients=True)
+
+
 @pytest.mark.ranks(2)
 def test_shards_that_make_no_tensor_raise_on_every_rank():
     for shard, dim, error, words in [
@@ -178,6 +231,18 @@ def test_embeddings_run_on_shards(name):
             )
         assert counted(model, x)[1] < 0.36 * counted(reference, x)[1]
     assert max(seen[:2]) < 0.45 and seen[2] <= 12 / 35
+
+
+@pytest.mark.ranks(2)
+def test_an_embedding_under_vmap_stays_whole():
+    class Mapped(Patches):
+        def forward(self, x):
+            return self.blocks[1](self.blocks[0](torch.vmap(self.times)(x)))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(embeddings, "LEAST_TOKENS", 4)
+        patch.setattr(embeddings, "LEAST_ELEMENTS", 4)
+        check_passes(Mapped(), ["ring"], torch.randn(2, 9, 1))
 
 
 @pytest.mark.ranks(2)

@@ -14,6 +14,7 @@ from surgery._device import default_generators
 from surgery._rng import RNG
 from surgery._tree import Attribute, entries, find
 from surgery.analysis.trial import Refusal, Trial, as_module
+from surgery.sharding.subclass import ShardedTensor
 from surgery.sharding.tensor import full_tensor
 
 
@@ -66,7 +67,7 @@ def perform(trial: Trial, model: Any, mode: Mode) -> Observation:
         k: leaves[id(x)] for k, x in inputs.items() if id(x) in leaves
     }
     return Observation(
-        {name: x.detach() if type(x) is Tensor else x for name, x in outputs.items()},
+        {name: plain(x) if type(x) in (Tensor, ShardedTensor) else x for name, x in outputs.items()},
         {name: _weights(x.grad) for name, x in sources.items() if mode.gradients and x.grad is not None},
         {name: plain(x) for name, x in module.named_buffers()},
     )

@@ -64,7 +64,7 @@ class Fill:
         """Whether it could be added: in each row it must meet what is there already."""
         *lead, rows, columns = _ranges(region)
         starts, stops, start, stop = self.starts, self.stops, columns.start, columns.stop
-        if lead != self.lead or value != self.value:
+        if lead != self.lead or repr(value) != repr(self.value):  # 0.0 and -0.0 are equal
             return False
         if not columns:
             return True

@@ -12,6 +12,7 @@ from torch.backends import cuda
 from surgery._meta import Geometry, dense_like, infer
 from surgery._torch import opened, saved_tensor_hooks, without_any_torch_function, without_dispatch_modes
 from surgery._torch.compiler import uncompiled
+from surgery._torch.transforms import active_transform
 from surgery._tree import map_operands, operands
 from surgery.comm.redistribute import tracks_grad
 from surgery.local.blockwise import attend_in_blocks
@@ -20,7 +21,7 @@ from surgery.sharding.dispatch import QUERIES
 from surgery.sharding.foreign import writes_first_argument
 from surgery.sharding.masks.filling import Fill, assigned, region_of
 from surgery.sharding.masks.operations import BUILDERS, OUT_OF_PLACE, VIEWS, spellings
-from surgery.sharding.masks.tensor import LazyMask, written_out
+from surgery.sharding.masks.tensor import UNSEEN_WRITE, LazyMask, written_out
 from surgery.sharding.subclass import DistributedTensor, ForeignView
 
 # Beyond this many steps, evaluating a block costs more than it saves.
@@ -64,30 +65,32 @@ def lazy_result(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 def _torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
     kwargs = kwargs or {}
     masks = [x for x in operands(args, kwargs) if isinstance(x, LazyMask)]
-    if all(mask.written is None for mask in masks):
+    if all(mask.written is None and not mask.has_history for mask in masks):
         if func in _QUERIES or (func == _SET_REQUIRES_GRAD and not args[1]):
             with without_any_torch_function():
                 return func(*args, **kwargs)
         if func is F.multi_head_attention_forward:
             return _multi_head_attention(*args, **kwargs)
-        result = (
-            _attention(*args, **kwargs)
-            if func is F.scaled_dot_product_attention
-            else lazy_result(func, args, kwargs)
-        )
-        if result is not NotImplemented:
-            return result
+        if not active_transform():
+            is_attention = func is F.scaled_dot_product_attention
+            result = _attention(*args, **kwargs) if is_attention else lazy_result(func, args, kwargs)
+            if result is not NotImplemented:
+                return result
     if not masks:  # it is nested more deeply than an operand is
         with without_any_torch_function():
             return func(*args, **kwargs)
     target = kwargs.get("out", args[0] if args and writes_first_argument(func) else None)
 
     def plain(x: Tensor) -> Tensor:
-        is_kept = isinstance(x, LazyMask) and x.written is None and x.root.is_recomputed and x is not target
-        return x.snapshot() if is_kept else written_out(x)  # type: ignore[attr-defined]
+        if isinstance(x, LazyMask) and x.written is None and x.root.is_recomputed and x is not target:
+            return written_out(x) if x.has_history else x.snapshot()
+        return written_out(x)
 
     args, kwargs = map_operands(plain, args, kwargs)
-    return func(*args, **kwargs)
+    result = func(*args, **kwargs)
+    if isinstance(target, LazyMask) and written_out(target).requires_grad and not target.has_history:
+        raise RuntimeError(UNSEEN_WRITE)  # an autograd.Function would take it for a constant
+    return result
 
 
 def _formula(x: Tensor) -> Formula:

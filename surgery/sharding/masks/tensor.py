@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from surgery._meta import blank, dense_meta
-from surgery._torch import become, make_wrapper, without_any_torch_function
+from surgery._torch import become, make_wrapper, without_any_torch_function, write_count
 from surgery._torch.compiler import uncompiled
 from surgery._tree import map_operands
 from surgery.local.formula import Formula
@@ -17,6 +17,12 @@ from surgery.sharding.masks.filling import Fill
 from surgery.sharding.subclass import Proxy
 
 aten = torch.ops.aten
+
+UNSEEN_WRITE = (
+    "autograd can't follow this write to a lazy mask, which something else holds or views. "
+    "clone() the mask first, or name its module in the exclude= of lazy_masks"
+)
+_ATTRIBUTES = frozenset({"contents", "parent", "of_formula", "of_values", "is_recomputed", "_views", "_copy"})
 
 
 class LazyMask(Proxy):
@@ -33,6 +39,8 @@ class LazyMask(Proxy):
     of_values: Callable[[Tensor], Tensor]
     written: Tensor | None = None
     is_recomputed = False
+    #: The node that ``written`` was last given as its history.
+    _linked: object = None
 
     def __new__(cls, formula: Formula, like: Tensor | None = None) -> "LazyMask":
         like = dense_meta(formula.shape, formula.dtype) if like is None else like
@@ -54,6 +62,12 @@ class LazyMask(Proxy):
         if isinstance(self.contents, Fill):
             self.contents = self.contents.formula()
         return self.contents
+
+    @property
+    def has_history(self) -> bool:
+        """Whether an ``autograd.Function`` or TorchScript has returned or changed it, unseen by the class."""
+        with without_any_torch_function():
+            return self.requires_grad or (isinstance(self.parent, LazyMask) and self.parent.has_history)
 
     def viewed(
         self, derive: Callable[[Formula], Any], take: Callable[[Tensor], Tensor], like: Tensor
@@ -85,15 +99,19 @@ class LazyMask(Proxy):
         """For what has gone past the torch functions, such as autograd's copy of a saved tensor."""
         if func is aten.detach.default and args[0].written is None:
             return args[0].viewed(lambda formula: formula, Tensor.detach, args[0])
-        args, kwargs = map_operands(lambda x: written_out(x, in_place=False), args, kwargs or {})
+        args, kwargs = map_operands(_values, args, kwargs or {})
         return func(*args, **kwargs)
 
 
-def written_out(tensor: Tensor, in_place: bool = True) -> Tensor:
+def written_out(tensor: Tensor) -> Tensor:
     """Any tensor as one that is no lazy mask. A mask and all its views get memory, which they share."""
-    if not isinstance(tensor, LazyMask):
-        return tensor
-    if tensor.written is None:
+    if isinstance(tensor, LazyMask) and tensor.has_history:
+        return _with_history(tensor)
+    return _values(tensor, in_place=True)
+
+
+def _values(tensor: Tensor, in_place: bool = False) -> Tensor:
+    if isinstance(tensor, LazyMask) and tensor.written is None:
         _write_out(tensor.root, in_place)
     return vars(tensor).get("written", tensor) if isinstance(tensor, LazyMask) else tensor
 
@@ -103,9 +121,34 @@ def _write_out(root: LazyMask, in_place: bool) -> None:
     root._views = []  # torch can't replace a tensor that has weak references
     with without_any_torch_function(), torch.inference_mode(root.is_inference()), torch.enable_grad():
         for mask in root, *views:
-            values = root.evaluated() if mask.parent is None else mask.of_values(written_out(mask.parent))
-            if in_place:
+            values = root.evaluated() if mask.parent is None else mask.of_values(_values(mask.parent))
+            if in_place and not mask.has_history:
+                vars(values).update({name: x for name, x in vars(mask).items() if name not in _ATTRIBUTES})
                 with suppress(RuntimeError):
                     become(mask, values)
             if isinstance(mask, LazyMask):
                 mask.written = values
+
+
+def _with_history(mask: LazyMask) -> Tensor:
+    values = _values(mask)
+    with without_any_torch_function(), torch.enable_grad():
+        if not mask.requires_grad:
+            return mask.of_values(written_out(mask.parent))  # type: ignore[arg-type]
+        if mask._linked is not mask.grad_fn:
+            if values.requires_grad or (mask.parent is not None and write_count(mask)):
+                raise RuntimeError(UNSEEN_WRITE)
+            mask.written, mask._linked = _Link.apply(mask, [values]), mask.grad_fn
+    return _values(mask)
+
+
+class _Link(torch.autograd.Function):
+    """Gives a mask's values its place in autograd's graph."""
+
+    @staticmethod
+    def forward(ctx: Any, mask: LazyMask, values: list[Tensor]) -> Tensor:
+        return values[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
