@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 from diffusers import AutoencoderKLWan, FluxTransformer2DModel, WanTransformer3DModel
 from torch import Tensor, nn
 
@@ -114,7 +115,21 @@ def spelled_out_attention(_: bool) -> Workload:
     return Workload(model, model[-1], {"input": torch.randn(2, 45, 32)})
 
 
+class _MaskedAttention(_SpelledOutAttention):
+    def forward(self, x: Tensor) -> Tensor:
+        q, k, v = self.qkv(x).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4).unbind()
+        frames = torch.arange(x.size(1), device=x.device) // 100
+        mask = torch.where(frames[:, None] >= frames, 0.0, -torch.inf).to(x.dtype)
+        return x + self.out(F.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
+
+
+def masked_attention(_: bool) -> Workload:
+    model = nn.Sequential(_MaskedAttention(), nn.Linear(32, 32))
+    return Workload(model, model[-1], {"input": torch.randn(1, 1100, 32)})
+
+
 NAMES = {
+    masked_attention: "attention with a mask",
     wan_decode: "Wan decode",
     tiled_wan_decode: "Wan decode, tiled",
     flux_step: "Flux step",

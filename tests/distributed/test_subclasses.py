@@ -106,8 +106,8 @@ def test_a_wrapper_is_refused_as_the_gradient_of_a_shard():
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("name", SPLIT_WEIGHTS)
-def test_such_weights_are_not_split(name):
+@pytest.mark.parametrize("name", sorted({*SPLIT_WEIGHTS} - {"shard_weights"}))
+def test_such_weights_can_only_be_stored_in_shards(name):
     with pytest.raises(ValueError, match="its weight is a Int8"):
         apply_passes(convert_weights(example(name)[0], Int8), [name])
 

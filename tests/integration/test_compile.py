@@ -123,7 +123,7 @@ def test_a_write_to_a_view_that_a_graph_returned():
     with torch.no_grad():
         expected = model(x)
         assert_same(apply_passes(model, ["patch_conv3d"])(x), expected)
-    with pytest.raises(RuntimeError, match="a compiled graph returned a view"):
+    with pytest.raises(RuntimeError, match="a compiled graph or a model returned a view"):
         model(x)
 
 
