@@ -86,6 +86,14 @@ def test_a_table_that_writes_to_its_rows_stays_whole_with_its_head():
     assert "max_norm" in surgery.report(model).passes[0].skipped["head"]
 
 
+@pytest.mark.ranks(2)
+def test_a_class_loss_of_which_only_the_weights_are_sharded():
+    with Comparison(0, grad=False) as both:
+        w = both.tensor([3], random_layout(both.rng, [3]))
+        both.run("F.nll_loss(x, torch.tensor([2, 0]), w)", x=both.tensor([2, 3]), w=w)
+        assert both.values
+
+
 @pytest.mark.ranks(3)
 def test_class_losses_need_no_gather(trial):
     for seed in seeds(80, trial, 60):

@@ -73,8 +73,8 @@ def class_loss(
             total = total / shares.sum()
         return total.to(dtype)
 
-    leader = largest([input, target])
-    assert leader is not None
+    if (leader := largest([input, target])) is None:
+        return None
     if leader is input and leader.layout.dim == 1:
         each = _across_classes(call, leader, target, weight, ignore_index, label_smoothing)
         total = each if reduction == "none" else OpPlan(torch.sum, [each.given])
