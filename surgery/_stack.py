@@ -45,12 +45,9 @@ def running_module(model: nn.Module | None = None) -> str | None:
 
 def running_operation() -> str | None:
     """The outermost torch operation that a tensor subclass is handling."""
-    functions = [frame.f_locals.get("func") for frame in _frames() if _is_handler(frame)]
+    handlers = ("__torch_function__", "__torch_dispatch__")
+    functions = [frame.f_locals.get("func") for frame in _frames() if frame.f_code.co_name in handlers]
     return getattr(functions[-1], "__name__", None) if functions else None
-
-
-def _is_handler(frame: FrameType) -> bool:
-    return frame.f_code.co_name in ("__torch_function__", "__torch_dispatch__")
 
 
 def _frames() -> Iterator[FrameType]:

@@ -215,6 +215,9 @@ def spatial_step(rng, shape):
     )
 
 
+MIXED = 2 * [view_step, spatial_step] + 3 * [compute_step] + [index_step, write_step]
+
+
 def weight_shapes(rng, shape):
     return {"w": [shape[1], shape[1], *(rng.randint(1, 4) for _ in shape[2:])], "b": [shape[1]]}
 

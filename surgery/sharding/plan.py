@@ -208,6 +208,12 @@ RULES: dict[Any, Rule] = {}
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
 
 
+def spellings(names: str) -> frozenset[Any]:
+    """The torch functions and tensor methods with these names."""
+    found = (getattr(owner, name, None) for owner in (torch, Tensor) for name in names.split())
+    return frozenset(function for function in found if callable(function))
+
+
 def rule(*operations: Any) -> Callable[[R], R]:
     """Register the rule for some torch functions or aten overloads."""
 

@@ -38,6 +38,7 @@ from surgery.sharding.plan import (
     OpPlan,
     Scalar,
     Source,
+    spellings,
     substituted,
 )
 from surgery.sharding.spec import Spec
@@ -46,14 +47,9 @@ from surgery.sharding.subclass import ShardedTensor, new_tensor
 _META = torch.device("meta")
 
 
-def _spellings(names: str) -> frozenset[Any]:
-    found = (getattr(owner, name, None) for owner in (torch, Tensor) for name in names.split())
-    return frozenset(function for function in found if callable(function))
-
-
 #: Autocast may cast the operands of these.
-AUTOCAST = _spellings("cat concat stack mean sum amax softmax matmul bmm") | {F.normalize, F.softmax}
-FUNCTIONS = AUTOCAST | _spellings(
+AUTOCAST = spellings("cat concat stack mean sum amax softmax matmul bmm") | {F.normalize, F.softmax}
+FUNCTIONS = AUTOCAST | spellings(
     "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose permute movedim t expand "
     "expand_as narrow select chunk split split_with_sizes unbind __getitem__ __setitem__ "
     "contiguous clone to type_as float half bfloat16 double repeat empty_like zeros_like"

@@ -7,22 +7,18 @@ import torch
 import torch.nn.functional as F
 from helpers import Net, assert_same, check_passes, counted, rank
 from programs import (
+    MIXED,
     Comparison,
-    compute_step,
-    index_step,
     run_program,
     seeds,
     spatial_step,
-    view_step,
     weight_shapes,
-    write_step,
 )
 from torch import nn
 
 import surgery
 from surgery.mesh.mesh import Mesh
 
-MIXED = 2 * [view_step, spatial_step] + 3 * [compute_step] + [index_step, write_step]
 SQUARE, CUBE = {"height": 2, "width": 2}, {"depth": 2, "height": 2, "width": 2}
 
 

@@ -7,9 +7,8 @@ import pytest
 import torch
 from helpers import assert_same_run, outputs_and_gradients
 from programs import (
+    MIXED,
     Comparison,
-    compute_step,
-    index_step,
     random_layout,
     run_program,
     seeds,
@@ -25,8 +24,6 @@ from surgery import PatchConv3d
 from surgery.comm.group import Group, Role
 from surgery.mesh.mesh import Mesh
 from surgery.sharding.context import Context
-
-MIXED = 2 * [view_step, spatial_step] + 3 * [compute_step] + [index_step, write_step]
 
 
 @pytest.mark.ranks(2, 3, 4)

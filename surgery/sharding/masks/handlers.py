@@ -20,8 +20,9 @@ from surgery.local.formula import Formula
 from surgery.sharding.dispatch import QUERIES
 from surgery.sharding.foreign import writes_first_argument
 from surgery.sharding.masks.filling import Fill, assigned, region_of
-from surgery.sharding.masks.operations import BUILDERS, OUT_OF_PLACE, VIEWS, spellings
+from surgery.sharding.masks.operations import BUILDERS, OUT_OF_PLACE, VIEWS
 from surgery.sharding.masks.tensor import UNSEEN_WRITE, LazyMask, written_out
+from surgery.sharding.plan import spellings
 from surgery.sharding.subclass import DistributedTensor, ForeignView
 
 # Beyond this many steps, evaluating a block costs more than it saves.
@@ -29,13 +30,13 @@ _MOST_STEPS = 128
 
 _PLAIN = frozenset({Tensor, nn.Parameter})
 _PROPERTIES = "is_sparse is_leaf grad_fn is_quantized is_mkldnn itemsize nbytes is_mps is_xpu is_xla"
-_QUERIES = QUERIES | {
-    *spellings("__hash__ is_inference get_device is_floating_point is_complex numel ndimension")
-}
+_QUERIES = QUERIES | spellings(
+    "__hash__ is_inference get_device is_floating_point is_complex numel ndimension"
+)
 _QUERIES |= {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()}
 _SET_REQUIRES_GRAD = Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 _INDICES = (int, slice, type(None), type(...))
-CASTS = frozenset(spellings("to type_as float half bfloat16 double bool int long cuda cpu"))
+CASTS = spellings("to type_as float half bfloat16 double bool int long cuda cpu")
 
 
 class _Dense(Exception):

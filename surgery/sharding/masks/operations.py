@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from surgery.local.formula import Formula, Leaf, Step, Trend, without_repeats
+from surgery.sharding.plan import spellings
 
 Builder = Callable[..., Formula | None]
 
@@ -21,11 +22,6 @@ BUILDERS: dict[Any, Builder] = {}
 VIEWS: dict[Any, Builder] = {}
 #: In-place functions, each with its other form.
 OUT_OF_PLACE: dict[Any, Any] = {}
-
-
-def spellings(names: str) -> list[Any]:
-    found = (getattr(owner, name, None) for name in names.split() for owner in (torch, Tensor))
-    return [function for function in found if callable(function)]
 
 
 def _builds(table: dict[Any, Builder], names: str, **options: Any) -> Callable[[Builder], Builder]:
