@@ -11,6 +11,7 @@ from harness import Options
 
 BENCHMARKS = {
     "decode": decode.speed,
+    "one-device": decode.one_device,
     "rewrites": decode.rewrites,
     "memory": decode.memory,
     "tiles": decode.tiles,

@@ -1,16 +1,23 @@
 """Full-size video VAEs with seeded weights, against DistVAE."""
 
+from dataclasses import replace
 from functools import partial
 
 import torch
 import torch.distributed as dist
-from diffusers import AutoencoderKLHunyuanVideo, AutoencoderKLWan
+from diffusers import (
+    AutoencoderKLCogVideoX,
+    AutoencoderKLHunyuanVideo,
+    AutoencoderKLLTXVideo,
+    AutoencoderKLWan,
+)
 from harness import (
     UNTOUCHED,
     Options,
     Rival,
     peaks,
     placed,
+    prepared,
     race,
     ratio,
     run,
@@ -21,13 +28,25 @@ from harness import (
 )
 from torch import Tensor, nn
 
+import surgery
+
 MODELS = {
     "Wan": (AutoencoderKLWan, (1, 16, 2, 16, 26)),
     "Hunyuan": (AutoencoderKLHunyuanVideo, (1, 16, 2, 12, 16)),
 }
 TILED_LATENT = (1, 16, 2, 14, 26)
 TILE, TILE_STRIDE = 64, 56
-REWRITES = ("fold_upsample", "fold_padding", "chunk")
+REWRITES = ("fold_upsample", "fold_padding", "chunk", "fast_conv")
+#: The model, its method, the input, and the least speed that ``vae_fast`` should have on one device.
+ONE_DEVICE = [
+    *((build, "decode", shape, 2.2) for build, shape in MODELS.values()),
+    (AutoencoderKLCogVideoX, "decode", (1, 16, 3, 8, 12), 1.5),
+    (AutoencoderKLLTXVideo, "decode", (1, 128, 2, 4, 6), 1.5),
+    (AutoencoderKLWan, "encode", (1, 3, 5, 128, 208), 1.5),
+    (AutoencoderKLHunyuanVideo, "encode", (1, 3, 5, 96, 128), 1.5),
+    (AutoencoderKLCogVideoX, "encode", (1, 3, 9, 96, 128), 1.5),
+    (AutoencoderKLLTXVideo, "encode", (1, 3, 9, 128, 192), 1.5),
+]
 
 
 def load(options: Options, name: str, shape: tuple[int, ...] | None = None) -> tuple[nn.Module, Tensor]:
@@ -38,6 +57,10 @@ def load(options: Options, name: str, shape: tuple[int, ...] | None = None) -> t
 
 def decode(latents: Tensor, vae: nn.Module) -> Tensor:
     return vae.decode(latents).sample
+
+
+def encode(video: Tensor, vae: nn.Module) -> Tensor:
+    return vae.encode(video).latent_dist.parameters
 
 
 def corner(latents: Tensor) -> Tensor:
@@ -65,7 +88,7 @@ def speed(options: Options) -> None:
         times = run(_race_sharded, options, name)
         show_times(f"{name} decode of {shape}, {options.ranks} ranks", times)
         one, peer, patch, fast, ideal = times.values()
-        show_target("vae_fast, speed against DistVAE", ratio(peer, fast), least=1.3)
+        show_target("vae_fast, speed against DistVAE", ratio(peer, fast), least=2.5)
         show_target("patch_conv3d, speed against DistVAE", ratio(peer, patch), least=1.0)
         show_target("patch_conv3d, speed against one rank", ratio(one, patch), least=0.9 * options.ranks)
         print(f"  {'the control, speed against one rank':52}{ratio(one, ideal):7.2f}")
@@ -79,12 +102,40 @@ def _race_sharded(options: Options, name: str) -> dict[str, list[float]]:
     return race(vae, partial(decode, latents), rivals, options.repeats, partial(decode, corner(latents)))
 
 
+def one_device(options: Options) -> None:
+    for build, method, shape, least in ONE_DEVICE:
+        times, error, kept = run(_race_alone, options, build, method, shape, ranks=1)
+        show_times(f"{build.__name__}.{method} of {shape}, one device", times)
+        one, first, fast = times.values()
+        show_target("vae_fast, speed against the untouched model", ratio(one, fast), least=least)
+        show_target("its first call, time against the untouched model", ratio(first, one), most=1.5)
+        show_target("its error, in millionths of the largest value", error * 1e6, most=100)
+        print(f"  {'its kept weights':52}{kept / 1e6:7.0f} MB")
+
+
+def _race_alone(
+    options: Options, build: type[nn.Module], method: str, shape: tuple[int, ...]
+) -> tuple[dict[str, list[float]], float, int]:
+    vae, x, fast = (
+        placed(build().eval(), options),
+        placed(torch.randn(shape), options),
+        with_passes("vae_fast"),
+    )
+    call = partial(decode if method == "decode" else encode, x)
+    expected, twin = call(vae), prepared(vae, fast)
+    error = ((call(twin) - expected).abs().max() / expected.abs().max()).item()
+    kept = sum(size for each in surgery.report(twin).passes for size in each.kept.values())
+    del twin
+    rivals = [UNTOUCHED, replace(fast, name="vae_fast, first call", fresh=True), fast]
+    return race(vae, call, rivals, options.repeats, lambda _: expected, expected), error, kept
+
+
 def rewrites(options: Options) -> None:
     for name, (_, shape) in MODELS.items():
         shape = (*shape[:-1], shape[-1] // 2)
         times = run(_race_rewrites, options, name, shape, ranks=1)
         show_times(f"{name} decode of {shape}, one device", times)
-        one, *_, chunked, _ = times.values()
+        one, chunked = times["untouched"], times["chunk"]
         show_target("chunk, time against the untouched model", ratio(chunked, one), most=1.1)
 
 
@@ -104,7 +155,7 @@ def memory(options: Options) -> None:
         one = found[1]["untouched"]
         show_target("chunk on one device, against untouched", found[1]["chunk"] / one, most=0.7)
         for ranks, most in (2, 0.55), (4, 0.30):
-            for rival in "patch_conv3d", "vae_fast":
+            for rival in "patch_conv3d", "vae_fast", "vae_fast, weight_budget=0":
                 show_target(f"{rival} on {ranks} ranks, against one", found[ranks][rival] / one, most=most)
 
 
@@ -112,7 +163,12 @@ def _peaks(options: Options, name: str) -> dict[str, float]:
     vae, latents = load(options, name)
     rivals = [UNTOUCHED, with_passes("chunk")]
     if dist.get_world_size() > 1:
-        rivals = [DISTVAE, with_passes("patch_conv3d"), with_passes("vae_fast")]
+        rivals = [
+            DISTVAE,
+            with_passes("patch_conv3d"),
+            with_passes("vae_fast", weight_budget=0),
+            with_passes("vae_fast"),
+        ]
     return peaks(vae, partial(decode, latents), partial(decode, corner(latents)), rivals)
 
 

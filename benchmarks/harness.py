@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -39,6 +40,8 @@ class Rival:
     fresh: bool = False
     #: A control does other work than the benchmark's, so its output is not compared.
     control: "Call | None" = None
+    #: Whether it tunes itself to its input, and so warms up on the real one.
+    tunes: bool = False
 
 
 #: Runs a model on the inputs of a benchmark.
@@ -47,8 +50,11 @@ Call = Callable[[Any], Tensor]
 UNTOUCHED = Rival("untouched", alone=True)
 
 
-def with_passes(*passes: str) -> Rival:
-    return Rival("+".join(passes), lambda model: surgery.apply_passes(model, passes, strict=True))
+def with_passes(*passes: str, **options: Any) -> Rival:
+    """Each of the passes gets the ``options``."""
+    name = ", ".join(["+".join(passes), *(f"{option}={value}" for option, value in options.items())])
+    apply = partial(surgery.apply_passes, passes=[(each, options) for each in passes], strict=True)
+    return Rival(name, apply, tunes=not {"fast_conv", "vae_fast"}.isdisjoint(passes))
 
 
 def run(function: Callable[..., Any], options: Options, *args: Any, ranks: int | None = None) -> Any:
@@ -102,7 +108,7 @@ def race(
     twins = {rival: prepared(model, rival) for rival in rivals}
     for rival, twin in twins.items():
         if twin is not None and not rival.fresh:
-            warm_up(twin)
+            (call if rival.tunes else warm_up)(twin)
     times: dict[str, list[float]] = {rival.name: [] for rival in rivals}
     for repeat in range(repeats):
         for rival in reversed(rivals) if repeat % 2 else rivals:
@@ -127,7 +133,7 @@ def peaks(model: nn.Module, call: Call, warm_up: Call, rivals: Sequence[Rival]) 
     for rival in rivals:
         used = 0
         if (twin := prepared(model, rival)) is not None:
-            warm_up(twin)  # so that code that loads on first use does not count
+            (call if rival.tunes else warm_up)(twin)  # so that code that loads on first use does not count
             before = reset_peak_memory(device)
             call(twin)
             used = peak_memory(device) - before

@@ -38,7 +38,7 @@ def jobs() -> Iterator[Job]:
     for frames, is_framewise in (33, True), (129, False):
         vae.use_framewise_decoding = is_framewise
         latents, name = blank(1, 16, frames // 4 + 1, 90, 160), f"HunyuanVideo decode, 720p, {frames} frames"
-        yield Job(name, vae, ["vae_fast", "lazy_masks"], (latents,), [{"width": 8}], {"method": "decode"})
+        yield Job(name, vae, ["vae_fast"], (latents,), [{"width": 8}], {"method": "decode"})
     inputs = blank(1, 48, 31, 44, 80), blank(1, 31 * 22 * 40, dtype=torch.float32), blank(1, 512, 4096)
     yield Job("Wan 2.2 TI2V-5B, 720p, 121 frames", wan.bfloat16(), ["ulysses"], inputs, [{"ulysses": 8}], {})
     volume, meshes = (

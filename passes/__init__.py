@@ -4,6 +4,7 @@ from surgery.passes import vae_fast  # noqa: F401
 from surgery.passes.cfg_parallel import CfgParallelPass
 from surgery.passes.chunk import ChunkPass
 from surgery.passes.data_parallel import DataParallelPass
+from surgery.passes.fast_conv import FastConvPass
 from surgery.passes.fold_padding import FoldPaddingPass
 from surgery.passes.fold_upsample import FoldUpsamplePass
 from surgery.passes.fuse_attention import FuseAttentionPass
@@ -21,6 +22,7 @@ __all__ = [
     "CfgParallelPass",
     "ChunkPass",
     "DataParallelPass",
+    "FastConvPass",
     "FoldPaddingPass",
     "FoldUpsamplePass",
     "FuseAttentionPass",

@@ -22,8 +22,10 @@ class LazyMasksPass(Pass):
     def plan(self, plan: Plan) -> None:
         if any(isinstance(other, LazyMasksPass) for other in plan.earlier):
             raise ValueError("lazy_masks conflicts with itself: it is already applied")
-        attention = attention_modules(plan.model)
-        around = plan.find(lambda path, module: not path or not attention.isdisjoint(module.modules()))
+        attention, included = attention_modules(plan.model), select(plan.model, self.include or ())
+        around = plan.find(
+            lambda path, module: not path or path in included or not attention.isdisjoint(module.modules())
+        )
         for path in entry_points(around):
             plan.wrap(path, DeferMasks(), "keeps the large masks that it makes as expressions")
         for path in entry_points(select(plan.model, self.exclude or ())):

@@ -2,4 +2,6 @@
 
 from surgery.registry import register_pass
 
-register_pass("vae_fast", ["patch_conv3d", "fold_upsample", "fold_padding", "chunk"])
+register_pass(
+    "vae_fast", ["patch_conv3d", "fold_upsample", "fold_padding", "chunk", "fast_conv", "lazy_masks"]
+)

@@ -1,4 +1,4 @@
-"""The three checks. Each runs on ranks, returns the cells of its row, and raises if it fails."""
+"""The checks. Each runs on ranks, returns the cells of its row, and raises if it fails."""
 
 import gc
 import statistics
@@ -16,6 +16,7 @@ import surgery
 from accelerator.models import Builder, Workload, build
 from surgery._device import peak_memory, reset_peak_memory, synchronize, use_full_precision
 from surgery.comm.simulation import Simulation
+from surgery.local.convolution import ALGORITHMS
 
 #: The simulated rank has a neighbour on each side.
 RANK, WORLD_SIZE = 3, 8
@@ -74,6 +75,25 @@ def timing(builder: Builder, passes: list[str]) -> list[str]:
         kernels = _kernel_seconds(workload) if device.type == "cuda" else 0
     times = [f"{1e3 * seconds:,.0f}" if seconds else "" for seconds in (host, total, kernels)]
     return [*times, f"{peak / 1e9:.1f}", f"{sent / 1e6:,.1f}"]
+
+
+def algorithms(builder: Builder, passes: list[str], dtype: torch.dtype) -> list[str]:
+    """Each algorithm's milliseconds and error, on the whole device. Then what ``fast_conv`` picks."""
+    device, cells = surgery.init(), []
+    use_full_precision()
+    workload = build(builder, device, dtype, full_size=device.type != "cpu")
+    with torch.no_grad():
+        expected = workload()
+        for name in *ALGORITHMS, "auto":
+            surgery.apply_passes(workload.model, [(each, {"algorithm": name}) for each in passes])
+            if (error := distance(workload(), expected)) > max(1e-4, 2 * torch.finfo(dtype).eps):
+                raise CheckFailed(f"{name} differs from torch's kernel by {error:.1e}")
+            seconds = statistics.median(_timed(workload, device)[1] for _ in range(_TIMED_CALLS))
+            choices = surgery.report(workload.model).passes[0].choices.values()
+            picked = " / ".join(dict.fromkeys(choice.partition(",")[0] for choice in choices)) or "torch"
+            cells.append(f"{1e3 * seconds:,.1f} ({_error(error)})" if name in (picked, "auto") else "")
+            surgery.undo(workload.model)
+    return [*cells, picked]
 
 
 @contextmanager

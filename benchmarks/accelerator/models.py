@@ -128,7 +128,26 @@ def masked_attention(_: bool) -> Workload:
     return Workload(model, model[-1], {"input": torch.randn(1, 1100, 32)})
 
 
+def _convolutions(channels: int, size: tuple[int, ...], full_size: bool) -> Workload:
+    """Two in a row, so that the layout is kept between them."""
+    channels, size = (channels, size) if full_size else (channels // 4, (4, 16, 24))
+    first, second = (nn.Conv3d(channels, channels, 3, padding=1) for _ in range(2))
+    return Workload(
+        nn.Sequential(first, nn.SiLU(), second), second, {"input": torch.randn(1, channels, *size)}
+    )
+
+
+def narrow_convolutions(full_size: bool) -> Workload:
+    return _convolutions(96, (4, 720, 1280), full_size)
+
+
+def wide_convolutions(full_size: bool) -> Workload:
+    return _convolutions(384, (2, 180, 320), full_size)
+
+
 NAMES = {
+    narrow_convolutions: "2 convolutions, 96 channels",
+    wide_convolutions: "2 convolutions, 384 channels",
     masked_attention: "attention with a mask",
     wan_decode: "Wan decode",
     tiled_wan_decode: "Wan decode, tiled",

@@ -14,13 +14,16 @@ from accelerator.models import (
     Builder,
     flux_step,
     masked_attention,
+    narrow_convolutions,
     spelled_out_attention,
     tiled_wan_decode,
     wan_blocks,
     wan_decode,
+    wide_convolutions,
 )
 from surgery import RankError, RankPool
 from surgery._device import accelerator_type
+from surgery.local.convolution import ALGORITHMS
 
 
 class Case(NamedTuple):
@@ -43,7 +46,7 @@ _ON_RANKS = [
     Case(wan_decode, "vae_fast", 2),
     Case(tiled_wan_decode, "patch_conv3d+vae_tile", 4),
     Case(tiled_wan_decode, "vae_tile+place_output", 2),
-    Case(wan_decode, "fold_upsample+fold_padding+chunk"),
+    Case(wan_decode, "fold_upsample+fold_padding+chunk+fast_conv"),
     Case(spelled_out_attention, "fuse_attention"),
     Case(masked_attention, "lazy_masks"),
     Case(flux_step, "ulysses", 2),
@@ -75,7 +78,7 @@ SECTIONS = {
         ["captured", "error of the replay"],
         [
             *_SIMULATED,
-            Case(wan_decode, "fold_upsample+fold_padding+chunk"),
+            Case(wan_decode, "fold_upsample+fold_padding+chunk+fast_conv"),
             Case(spelled_out_attention, "fuse_attention"),
         ],
     ),
@@ -84,6 +87,16 @@ SECTIONS = {
         checks.timing,
         ["host ms", "device ms", "kernels ms", "peak GB", "sent MB"],
         _SIMULATED,
+    ),
+    "algorithms": Section(
+        "Each algorithm of fast_conv: ms (error)",
+        checks.algorithms,
+        [*ALGORITHMS, "auto", "auto picks"],
+        [
+            Case(builder, "fast_conv", dtype=dtype)
+            for builder in (narrow_convolutions, wide_convolutions)
+            for dtype in (torch.bfloat16, torch.float32)
+        ],
     ),
 }
 
@@ -108,7 +121,7 @@ def report(pool: RankPool, device: str, sections: Iterable[Section]) -> int:
     (name,) = pool.run(_device_name, device, world_size=1)
     print(f"{name}, torch {torch.__version__}")
     for section in sections:
-        varied = section.check is checks.agreement
+        varied = section.cases[0].dtype is not None
         headings = ["model", "passes", *["ranks", "dtype"] * varied, *section.columns, "result"]
         print(f"\n### {section.title}\n")
         _print_row(headings)

@@ -5,7 +5,8 @@ queue, and can't be mistaken for a tensor that a rank is still waiting for.
 """
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from enum import IntEnum
 from itertools import accumulate, pairwise
 from typing import Any
@@ -18,6 +19,7 @@ from surgery._digest import digest
 from surgery._names import by_ranks
 from surgery._torch import default_store
 from surgery.comm.group import Group, Ranks
+from surgery.comm.simulation import simulation
 from surgery.comm.waiting import PeerLost, peer_lost, waiting_for
 from surgery.comm.world import GLOO_ADVICE, has_peers, job_timeout, position, settings
 
@@ -147,3 +149,16 @@ def _as_tensor(buffer: Any) -> Tensor:
     if not buffer:
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     return torch.frombuffer(buffer, dtype=torch.uint8)
+
+
+def first_offer(key: str, offer: Callable[[], str]) -> str:
+    """The text of the first rank that had one for ``key``. None waits for another, or has to ask."""
+    if not has_peers() or simulation():
+        return offer()
+    store, key, own = default_store(), f"surgery/offers/{key}", None
+    with suppress(dist.DistError):  # the store's rank has finished, and compares nothing more
+        if store.check([key]):
+            return bytes(store.get(key)).decode()
+        own = offer()
+        return bytes(store.compare_set(key, "", own)).decode()
+    return own or offer()

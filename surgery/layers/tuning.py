@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from surgery._meta import Geometry
+from surgery._scopes import setting
 from surgery._torch.compiler import uncompiled
 from surgery._torch.subclasses import is_foreign, is_foreign_wrapper
 from surgery._tree import map_result
 from surgery.comm.group import Group
 from surgery.layers.conv import AXIS as WIDTH
+from surgery.local.convolution import Chooser, chooser
 from surgery.local.tuning import tuned
 from surgery.sharding.context import Context
 from surgery.sharding.foreign import keeping_class
@@ -38,13 +40,14 @@ class Tune:
     changes: Mapping[str, Any]
     context: Context
     boundary: Boundary
+    chooser: Chooser | None = None
 
     @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if active_group(WIDTH) is None and active_group(AXIS) is None:
             return self.boundary(partial(self, method), *args, **kwargs)
         x = next((v for v in (*args, *kwargs.values()) if isinstance(v, Tensor)), None)
-        with tuned(**self.changes):
+        with tuned(**self.changes), setting(chooser, self.chooser or chooser.get()):
             if x is None or isinstance(x, DistributedTensor) or wants_plain_tensors() or not _is_image(x):
                 return method(*args, **kwargs)
             stand_in = keeping_class(self._stand_in, x) if is_foreign(type(x)) else self._stand_in(x)

@@ -28,6 +28,11 @@ def split(shape: Sequence[int], dims: Sequence[int], fits: Callable[[list[int]],
     return product(*([range(*ends) for ends in even_intervals((0, n), c)] for n, c in zip(shape, counts)))
 
 
+def grid(shape: Sequence[int], sides: Sequence[int]) -> Iterator[Block]:
+    """Blocks with these ``sides``, but for the last ones."""
+    return product(*([range(n)[at : at + side] for at in range(0, n, side)] for n, side in zip(shape, sides)))
+
+
 def within_budget(dtype: torch.dtype, device: torch.device, inputs: int, outputs: int) -> bool:
     """Whether a kernel may read and write that many elements."""
     if (budget := current_tuning().budget) is None:
@@ -37,14 +42,20 @@ def within_budget(dtype: torch.dtype, device: torch.device, inputs: int, outputs
 
 
 def assemble(shape: Sequence[int], order: Sequence[int], blocks: Iterable[tuple[Block, Tensor]]) -> Tensor:
-    """A tensor from its blocks. Only one of them is alive at a time, and a sole one is not copied."""
+    """A tensor from its blocks. Only one of them is alive at a time, and a sole one is not copied.
+
+    A block's values may come with dims that are split in several, as tiles are.
+    """
     out = None
     for block, values in blocks:
         if values.shape == tuple(shape):
             return values
         if out is None:
             out = torch.empty_permuted(shape, list(order), dtype=values.dtype, device=values.device)
-        out[_slices(block)] = values
+        if values.ndim == len(shape):
+            out[slices(block)] = values
+        else:
+            out[slices(block)].view(values.shape).copy_(values)
         del values
     assert out is not None
     return out
@@ -71,8 +82,8 @@ def by_channels(function: Callable[[Tensor], Tensor], x: Tensor, tail: Sequence[
         return function(x)
     shape = (*x.shape[:lead], *tail)
     blocks = split(shape, range(lead), lambda sides: each * math.prod(sides[:lead]) <= budget.elements)
-    return assemble(shape, stride_order(x), ((b, function(x[_slices(b[:lead])])) for b in blocks))
+    return assemble(shape, stride_order(x), ((b, function(x[slices(b[:lead])])) for b in blocks))
 
 
-def _slices(block: Block) -> tuple[slice, ...]:
+def slices(block: Block) -> tuple[slice, ...]:
     return tuple(slice(side.start, side.stop, side.step) for side in block)

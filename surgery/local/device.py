@@ -1,6 +1,7 @@
 """How the kernels of each kind of device behave."""
 
 import math
+import platform
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,48 @@ def block_bytes(device: torch.device) -> int:
     A simulated device is an accelerator.
     """
     return 16 << 20 if device.type == "cpu" and not simulation() else 1 << 30
+
+
+def gains_from_sweeps(device: torch.device) -> bool:
+    """Whether cheap steps are faster in blocks that stay cached. An accelerator needs large kernels."""
+    return device.type == "cpu"
+
+
+def cached_bytes(device: torch.device) -> int:
+    """The size of such a block."""
+    return (512 << 10) * torch.get_num_threads()
+
+
+def kept_bytes(device: torch.device) -> int:
+    """The default budget for transformed weights.
+
+    An accelerator is short of memory and quick to transform, and would have to be waited for to check them.
+    """
+    return 2 << 30 if device.type == "cpu" else 0
+
+
+def least_large_work(device: torch.device) -> int:
+    """The multiplications from which a convolution's algorithm matters more than the Python around it."""
+    return 1 << (26 if device.type == "cpu" else 32)
+
+
+def multiplies_exactly(device: torch.device) -> bool:
+    """Whether a matrix product in float32 keeps all its bits, which autocast, TF32 and HF32 do not."""
+    if torch.is_autocast_enabled(device.type):
+        return False
+    if device.type == "npu":
+        return not torch.get_device_module("npu").matmul.allow_hf32
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return backend.matmul.fp32_precision in ("none", "ieee")
+
+
+def describe_device(device: torch.device) -> str:
+    """What timings on it depend on."""
+    if device.type == "cpu":
+        name = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()} x {torch.get_num_threads()}"
+    else:
+        name = torch.get_device_module(device.type).get_device_name(device)
+    return f"{name}, torch {torch.__version__}"
 
 
 def gives_contiguous_results(device: torch.device) -> bool:

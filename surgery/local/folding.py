@@ -16,7 +16,6 @@ from torch import Tensor
 
 from surgery._torch import without_dispatch_modes
 from surgery.local.lazy import ZERO, Index
-from surgery.local.tuning import Tuning
 
 # Folding and repacking a weight takes about as long as applying it at this many positions.
 _WEIGHT_COST = 48
@@ -41,11 +40,11 @@ class Run(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def fold(index: Index, size: int, positions: int, tuning: Tuning) -> list[Run]:
+def fold(index: Index, size: int, positions: int, repeats: bool, ends: bool) -> list[Run]:
     """The cheapest runs for a kernel of ``size`` taps. Each output stands for ``positions`` in other dims."""
     whole = Run(range(len(index) - size + 1), tuple(range(size)), index)
-    choices = [[whole], _phases(whole)] if tuning.fold_repeats else [[whole]]
-    if tuning.fold_ends:
+    choices = [[whole], _phases(whole)] if repeats else [[whole]]
+    if ends:
         choices += [[part for run in runs for part in _ends(run)] for runs in choices]
 
     def cost(runs: list[Run]) -> int:
@@ -56,10 +55,7 @@ def fold(index: Index, size: int, positions: int, tuning: Tuning) -> list[Run]:
 
 
 def weight_folder(kernel: Sequence[int], runs: Sequence[Run]) -> Callable[[Tensor], Tensor] | None:
-    """What makes the weight for one run in each dim, or None if that is the weight itself.
-
-    It is made anew for each call, so the weights may change.
-    """
+    """What makes the weight for one run in each dim, or None if that is the weight itself."""
     sizes, taps = tuple(run.size for run in runs), tuple(run.taps for run in runs)
     if sizes == tuple(kernel):
         return None

@@ -10,13 +10,19 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery._torch import suggest_memory_format
+from surgery._torch.compiler import is_tracing
 from surgery.comm.collectives import widened
 from surgery.comm.redistribute import tracks_grad
-from surgery.local.device import has_fused_statistics
+from surgery.local.blocks import slices
+from surgery.local.device import cached_bytes, has_fused_statistics
+from surgery.local.sweep import cached_blocks
 
 
 def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
     """The biased variance and the mean."""
+    is_plain = type(x) is Tensor and x.is_cpu and not tracks_grad(x) and not is_tracing()
+    if is_plain and x.stride(1) == 1 < x.size(1) and x.nbytes > cached_bytes(x.device):
+        return _moments_in_blocks(x)
     if not has_fused_statistics(x):
         return torch.var_mean(widened(x), [0, *range(2, x.ndim)], correction=0)
     moments: tuple[Tensor, Tensor] = _Moments.apply(x) if tracks_grad(x) else _fused_moments(x)
@@ -58,6 +64,14 @@ def _has_whole_channels(x: Tensor, *statistics: Tensor | None) -> bool:
 
 def _in_a_clear_format(x: Tensor) -> Tensor:
     return x if x is None or x.is_contiguous() else x.contiguous(memory_format=suggest_memory_format(x))
+
+
+def _moments_in_blocks(x: Tensor) -> tuple[Tensor, Tensor]:
+    """For channels-last, whose sums are vectorised where ``var_mean`` is not."""
+    dims = [0, *range(2, x.ndim)]
+    mean = x.mean(dims, keepdim=True, dtype=torch.promote_types(x.dtype, torch.float32))
+    squares = [(x[slices(block)] - mean).square_().sum(dims) for block in cached_blocks(x, dims)]
+    return torch.stack(squares).sum(0) / (x.numel() // x.size(1)), mean.flatten()
 
 
 def _fused_moments(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from surgery.comm.intervals import Interval
+from surgery.local.algorithms import ConvolutionCall, Convolver
 from surgery.local.blocks import Block, assemble, split, within_budget
-from surgery.local.convolution import ConvolutionCall, Convolver
 from surgery.local.lazy import LazyView
 
 

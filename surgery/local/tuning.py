@@ -28,10 +28,12 @@ class Tuning:
     #: Drop or merge the taps that meet padding, for the outputs at the ends.
     fold_ends: bool = False
     budget: Budget | None = None
+    #: The name of the algorithm for convolutions, or ``"auto"``. Their results are then held as they lie.
+    algorithm: str | None = None
 
 
 _interned = lru_cache(maxsize=256)(Tuning)
-_current = ContextVar("tuning", default=_interned(False, False, None))  # noqa: B039 (it is frozen)
+_current = ContextVar("tuning", default=_interned(False, False, None, None))  # noqa: B039 (it is frozen)
 
 current_tuning = _current.get
 

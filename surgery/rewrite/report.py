@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from surgery.display.units import quantity
 from surgery.rewrite.replicated import Replicated
 
 _MOST_PATHS = 4
@@ -34,11 +35,14 @@ class PassReport:
     strict: bool = field(default=False, repr=False)
     #: The largest tensors that were whole on every rank.
     replicated: Replicated = field(default_factory=Replicated)
+    #: A kind of call -> how it is computed, for a pass that chooses by measuring.
+    choices: dict[str, str] = field(default_factory=dict)
+    #: What the pass keeps between calls -> its bytes on this rank.
+    kept: dict[str, int] = field(default_factory=dict)
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(
-            {"unshared": Counter(), "replicated": Replicated()} | state
-        )  # not in a released pickle
+        not_released = {"unshared": Counter(), "replicated": Replicated(), "choices": {}, "kept": {}}
+        vars(self).update(not_released | state)
 
     def shared_work(self, how: str | None = None) -> None:
         """Record a call whose work the pass has spread over the ranks."""
@@ -68,6 +72,8 @@ class PassReport:
         """The details that the module tree does not show."""
         return [
             *(f"note: {note}" for note in self.notes),
+            *(f"{kind}: {choice}" for kind, choice in self.choices.items()),
+            *(f"keeps {quantity(size, 'B')} of {what}" for what, size in self.kept.items()),
             *([f"last call: {self.last_call}"] if self.last_call else []),
             *(f"shared no work {count}x: {reason}" for reason, count in self.unshared.most_common()),
             *(f"gathered {count}x for {op} in {path}" for (path, op), count in self.gathers.most_common()),

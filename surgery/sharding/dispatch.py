@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from surgery._meta import Geometry, infer
@@ -39,6 +40,7 @@ from surgery.sharding.higher_order import call_higher_order
 from surgery.sharding.operators import call_operator, geometries, is_unsettled, needs_totals, with_arguments
 from surgery.sharding.plan import RULES, SUBSTITUTES, Call, Decomposition, Rule, substituted, with_rules
 from surgery.sharding.replica import ReplicaView
+from surgery.sharding.rules.held import held_normalize, held_pointwise
 from surgery.sharding.rules.pointwise import ELEMENTWISE, pointwise
 from surgery.sharding.shortcuts import AUTOCAST, FUNCTIONS, shortcut
 from surgery.sharding.signature import cached, describe, note_plain_operands, symbolic
@@ -203,10 +205,13 @@ def _plan_without_autograd(
             return None
         if needs_totals(call, plan):
             return with_arguments(_on_settled, func)
-        return runner_for(plan, call.context, nested=call.leader.group.level > 0, differentiable=False)
+        nested = call.leader.group.level > 0
+        return runner_for(held_pointwise(call, plan), call.context, nested=nested, differentiable=False)
     if func not in FUNCTIONS or is_tracing() or (func in AUTOCAST and is_autocasting()):
         return None
     call = symbolic(func, args, kwargs, False, False)
+    if func is F.normalize and call and (plan := held_normalize(call, *call.args, **call.kwargs)):
+        return runner_for(plan, call.context, nested=False, differentiable=False)
     is_simple = all(isinstance(x, ShardedTensor) or type(x) in (Tensor, torch.nn.Parameter) for x in tensors)
     return (
         shortcut(call, tensors) if call and is_simple and not any(map(is_unsettled, call.tensors)) else None

@@ -5,16 +5,19 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from surgery._torch.compiler import is_tracing
 from surgery.comm.group import Role
 from surgery.local.lazy import Reader
+from surgery.local.sweep import Sweep
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Partial
 from surgery.sharding.memory import LazyShard, Memory
 from surgery.sharding.plan import (
     Fixed,
+    HeldPlan,
     Input,
     LazyViewPlan,
     Move,
@@ -22,6 +25,7 @@ from surgery.sharding.plan import (
     OpPlan,
     ReplicaPlan,
     Sharded,
+    substituted,
     with_rules,
 )
 from surgery.sharding.replica import Replica
@@ -37,6 +41,9 @@ from surgery.sharding.tensor import (
     replicated,
     rerouted,
 )
+
+# A longer sweep is run, since each of its steps is repeated for every result that is read.
+_MOST_STEPS = 8
 
 #: Takes a call's operands, and then its arguments, which most have no use for.
 Runner = Callable[..., Any]
@@ -59,6 +66,9 @@ def runner_for(
     if isinstance(plan, ReplicaPlan):
         copy = builder.runner(OpPlan(lambda copy: copy, [plan.copy]))
         return partial(_replica_view, plan.base.index, copy, plan.view, plan.like, plan.derived)
+    if isinstance(plan, HeldPlan) and plan.swept_dims is not None:
+        others = builder.runner(OpPlan(lambda *others: others, plan.inputs[1:]))
+        return partial(_swept, plan, plan.inputs[0].source.index, others)  # type: ignore[union-attr]
     return builder.runner(plan, may_pend=not is_tracing())
 
 
@@ -116,6 +126,8 @@ class _Builder:
             return partial(rerouted, route=target)
         if move is Move.PARTS:
             return attrgetter("parts")
+        if move is Move.HELD:
+            return lambda x: x.parts[0]
         return full_tensor if move is Move.GATHER else _same
 
     def _finisher(self, plan: OpPlan, output: Any, may_pend: bool) -> _Finisher:
@@ -132,6 +144,8 @@ class _Builder:
             if may_pend and group.role is Role.FEATURES and group.size > 1:
                 return lambda term, _: pending_sum(term, output)
             return lambda term, _: all_reduced(term, group, inner, consume=True)
+        if isinstance(plan, HeldPlan):
+            return lambda local, _: _held(output, (local,), local.dtype)
         if output.lazy is not None:
             sources = [item.source.index for item in plan.inputs if item]  # type: ignore[attr-defined]
             return partial(_lazy, output, output.lazy.writer(output.order), sources)
@@ -184,7 +198,7 @@ def _lazy(spec: Spec, write: Reader, sources: list[int], parts: Sequence[Tensor]
     """A write to a source writes the result out. A part that would keep a larger tensor alive is copied."""
     memories: list[Memory] = []
     for x in map(operands.__getitem__, sources):
-        memories += x.lazy_shard.sources if x.is_lazy else [x.memory]
+        memories += _memories_of(x)
     if any(memory.borrowed for memory in memories):
         parts = [part.clone() for part in parts]
     else:
@@ -194,14 +208,37 @@ def _lazy(spec: Spec, write: Reader, sources: list[int], parts: Sequence[Tensor]
     if parts[0].dtype is not spec.geometry.dtype:
         spec = spec.to(parts[0].dtype, spec.device)
     tensor = new_tensor(ShardedTensor, spec)
-    tensor.lazy_shard = LazyShard(parts, memories, write)
+    tensor.lazy_shard = LazyShard(parts, [tensor.memory, *memories], write)
     return tensor
+
+
+def _memories_of(x: ShardedTensor) -> Sequence[Memory]:
+    """Those that its parts may lie in."""
+    return tuple(dict.fromkeys((x.memory, *x.lazy_shard.sources))) if x.lazy_shard else (x.memory,)
+
+
+def _held(spec: Spec, parts: Sequence[Tensor] | Sweep, dtype: torch.dtype, *sources: Memory) -> Tensor:
+    """It owns its part, which so may be written to, and need not be copied if it is in order."""
+    tensor = new_tensor(ShardedTensor, spec if dtype is spec.geometry.dtype else spec.to(dtype, spec.device))
+    tensor.lazy_shard = LazyShard(parts, sources, lambda parts: in_order(parts[0], spec.order))
+    return tensor
+
+
+def _swept(plan: Any, index: int, others: Runner, operands: Any, *_: Any) -> Tensor:
+    """The other operands are small, and are copied because a write to a plain tensor is not seen."""
+    x, kernel = operands[index], plan.kernel
+    rest = substituted(others(operands), Tensor.clone, Tensor)
+    sweep = x.lazy_shard and x.lazy_shard.given
+    if not isinstance(sweep, Sweep) or len(sweep.steps) >= _MOST_STEPS:
+        sweep = Sweep(x.parts[0], (), plan.swept_dims)
+    sweep = sweep.then(lambda block: kernel(block, *rest), plan.swept_dims)
+    return _held(plan.output, sweep, x.dtype, *_memories_of(x))
 
 
 def _lazy_view(index: int, view: Callable[[Tensor], Tensor], spec: Spec, operands: Any, *_: Any) -> Tensor:
     base = operands[index]
-    tensor, sources = new_tensor(ShardedTensor, spec, base.memory), (base.memory, *base.lazy_shard.sources)
-    tensor.lazy_shard = LazyShard(list(map(view, base.parts)), sources, lambda _: view(base.local))
+    tensor, parts = new_tensor(ShardedTensor, spec, base.memory), list(map(view, base.parts))
+    tensor.lazy_shard = LazyShard(parts, _memories_of(base), lambda _: view(base.local))
     return tensor
 
 

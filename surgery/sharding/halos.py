@@ -8,13 +8,14 @@ from torch import Tensor
 from surgery.comm.group import Group
 from surgery.comm.intervals import Interval, overlap
 from surgery.comm.wire import start_send_recv
-from surgery.local.convolution import Convolution, Convolver
+from surgery.local.algorithms import Convolver
+from surgery.local.convolution import Convolution
 from surgery.local.lazy import ZERO, LazyView, Reader
 from surgery.sharding.layout import Layout
 
 # Outputs that read a halo are computed twice when the exchange is overlapped, the second time by a
 # thin and inefficient kernel. That pays only if they are at most this share of the outputs.
-_OVERLAP_BELOW = 1 / 128
+_OVERLAP_BELOW = 1 / 64
 
 
 def with_halos(

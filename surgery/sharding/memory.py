@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from surgery._torch.compiler import refuse_to_trace
+from surgery.local.sweep import Sweep
 
 _MOST_REFERENCES = 64
 _numbers = count()
@@ -87,26 +88,39 @@ class Memory:
 class LazyShard:
     """The ``parts`` of a lazy view, which lie in the memory of ``sources``. ``write`` gives it as a tensor.
 
-    Writing it out involves no other rank, so the ranks need not do so at the same time.
+    Writing it out involves no other rank, so the ranks need not do so at the same time. A sole part may
+    be given as the sweep that computes it.
     """
 
     def __init__(
-        self, parts: Sequence[Tensor], sources: Iterable[Memory], write: Callable[[Sequence[Tensor]], Tensor]
+        self,
+        parts: Sequence[Tensor] | Sweep,
+        sources: Iterable[Memory],
+        write: Callable[[Sequence[Tensor]], Tensor],
     ) -> None:
         #: Empty once it has been written out.
-        self.parts, self.sources = parts, tuple(sources)
+        self.given, self.sources = parts, tuple(sources)
         self._shard: Tensor | Callable[[Sequence[Tensor]], Tensor] = write
         self._inference = torch.is_inference_mode_enabled()
         for memory in self.sources:
             memory.readers = _extended(memory.readers, [self])
 
+    @property
+    def parts(self) -> Sequence[Tensor]:
+        if isinstance(self.given, Sweep):
+            self.given, self.sources = (self._as_when_made(self.given.run),), ()
+        return self.given
+
     def tensor(self) -> Tensor:
         if not isinstance(self._shard, Tensor):
-            if torch.is_grad_enabled() or self._inference != torch.is_inference_mode_enabled():
-                with torch.inference_mode(self._inference), torch.no_grad():
-                    return self.tensor()
-            self._shard, self.parts, self.sources = self._shard(self.parts), (), ()
+            self._shard, self.given, self.sources = self._as_when_made(self._shard, self.parts), (), ()
         return self._shard
+
+    def _as_when_made(self, function: Callable[..., Tensor], *args: object) -> Tensor:
+        if torch.is_grad_enabled() or self._inference != torch.is_inference_mode_enabled():
+            with torch.inference_mode(self._inference), torch.no_grad():
+                return function(*args)
+        return function(*args)
 
 
 def _extended(references: Sequence[ref], objects: Iterable[object]) -> list[ref]:

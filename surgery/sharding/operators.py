@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from surgery._meta import Geometry, blank, infer
-from surgery._torch import OpOverload, decompose, is_composite, set_geometry, written_tensors
+from surgery._torch import OpOverload, decompose, is_autocasting, is_composite, set_geometry, written_tensors
 from surgery._torch.compiler import is_tracing, refuse_to_trace
 from surgery._tree import map_operands, map_result
 from surgery.local.tuning import current_tuning
@@ -15,6 +15,7 @@ from surgery.sharding.execution import Runner, runner_for
 from surgery.sharding.fallback import context_of, gather_operator
 from surgery.sharding.layout import Partial
 from surgery.sharding.plan import RULES, Call, Move, Operand, OpPlan, Rule, Scalar, substituted
+from surgery.sharding.rules.held import held_operator, held_pointwise
 from surgery.sharding.rules.lists import on_lists, takes_lists
 from surgery.sharding.rules.pointwise import is_pointwise, pointwise
 from surgery.sharding.signature import cached, describe, symbolic
@@ -36,7 +37,7 @@ _OUT_OF_PLACE = {
 
 def call_operator(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], with_autograd: bool) -> Any:
     """Grad mode and torch functions must be off. ``with_autograd`` is the caller's grad mode."""
-    key: list[Any] = [op, with_autograd, current_tuning(), is_tracing()]
+    key: list[Any] = [op, with_autograd, current_tuning(), is_tracing(), is_autocasting()]
     operands: list[Any] = []
     try:
         context = describe(args, kwargs, key, operands, takes_any_float(op))
@@ -68,7 +69,8 @@ def operator_plan(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any])
             isinstance(call.out, Tensor) and not call.out.numel()
         ):  # so no sharded tensor is empty on all ranks
             return call, OpPlan(partial(blank, call.out, call.device), [])
-    return call, rule(call, *call.args, **call.kwargs)
+    plan = rule(call, *call.args, **call.kwargs)
+    return call, (held_pointwise if rule is pointwise else held_operator)(call, plan)
 
 
 def _rule(op: OpOverload) -> Rule | None:

@@ -36,6 +36,8 @@ class Move(Enum):
     REPLICATE = auto()
     GATHER = auto()
     PARTS = auto()
+    #: A held shard as it lies.
+    HELD = auto()
 
 
 class Input(NamedTuple):
@@ -165,6 +167,16 @@ class OpPlan(Source):
     inputs: Sequence[Input | None]
     output: Any = None
     base: Sharded | None = None
+
+
+@dataclass(eq=False)
+class HeldPlan(OpPlan):
+    """The kernel gives a new shard in any memory order, in which it is held.
+
+    With ``swept_dims`` it waits until the values are needed, and may then get blocks of its first input.
+    """
+
+    swept_dims: frozenset[int] | None = None
 
 
 @dataclass(eq=False)

@@ -137,6 +137,15 @@ class Spec:
     def written_out(self) -> "Spec":
         return self.replace(lazy=None)
 
+    @cached_property
+    def held(self) -> "Spec":
+        """With a local shard that may lie in any order in memory."""
+        return self.replace(lazy=LazyView.of(self.local_shape))
+
+    @cached_property
+    def is_held(self) -> bool:
+        return self.lazy is not None and self.lazy == LazyView.of(self.local_shape)
+
     def to(self, dtype: torch.dtype, device: torch.device) -> "Spec":
         """For a result whose kernel gave another dtype than the meta kernel did, as under autocast."""
         if (dtype, device) not in self._casts:

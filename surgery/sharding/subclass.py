@@ -158,7 +158,7 @@ class ShardedTensor(DistributedTensor):
     @property
     def is_lazy(self) -> bool:
         """Whether the local shard has not been written out."""
-        return self.lazy_shard is not None and bool(self.lazy_shard.parts)
+        return self.lazy_shard is not None and bool(self.lazy_shard.given)
 
     @property
     def parts(self) -> Sequence[Tensor]:

@@ -45,7 +45,7 @@ class _Module:
 
     def __init__(self):
         self.default_generators = (torch.Generator(),)
-        self.conv = SimpleNamespace(allow_hf32=True)
+        self.conv, self.matmul = SimpleNamespace(allow_hf32=True), SimpleNamespace(allow_hf32=False)
 
     def is_available(self):
         return True

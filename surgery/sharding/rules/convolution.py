@@ -1,5 +1,7 @@
 """Convolutions and transposed convolutions."""
 
+import math
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -12,13 +14,16 @@ from surgery._torch import suggest_memory_format
 from surgery._torch.compiler import is_tracing
 from surgery.comm.group import Role
 from surgery.comm.intervals import Interval
-from surgery.local.convolution import Convolution, ConvolutionCall, Convolver
+from surgery.local.algorithms import ConvolutionCall, Convolver
+from surgery.local.convolution import Convolution
+from surgery.local.device import gives_contiguous_results, least_large_work
 from surgery.local.lazy import LazyView
 from surgery.local.transposed import TransposedConvolution
+from surgery.local.tuning import current_tuning
 from surgery.sharding.halos import with_halos
 from surgery.sharding.layout import Layout
-from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, rule
-from surgery.sharding.rules.common import Kernel, per_dim, replicas, unless_idle
+from surgery.sharding.plan import Call, HeldPlan, Operand, OpPlan, Sharded, rule
+from surgery.sharding.rules.common import Kernel, may_be_lazy, per_dim, replicas, unless_idle
 from surgery.sharding.rules.windows import shared_out, windowed
 
 C = TypeVar("C", bound=ConvolutionCall)
@@ -68,6 +73,8 @@ def convolution(
         return partial(_on_one_part, conv.plan(padded(_view_of_length(input, length))))
 
     is_lazy = not any(x.tracked for x in call.tensors) and not is_tracing()
+    if is_lazy and not layout.group.level and _is_worth_tuning(input, weight, like):
+        conv = replace(conv, is_tuned=True)
     axis = dim - conv.first_spatial
     if layout.group.level:
         on_slab = partial(_on_slab, conv, [*pads[:axis], (0, 0), *pads[axis + 1 :]])
@@ -83,7 +90,19 @@ def convolution(
         kernel, source, layout = windowed(
             input, like.size(dim), needs, lambda *own: on_tensor(len(range(*needs(*own))))
         )
-    return OpPlan(kernel, [source, *weights], call.sharded(layout, like))
+    output = call.sharded(layout, like)
+    may_hold = may_be_lazy(input, like) and not (
+        torch.is_grad_enabled() or gives_contiguous_results(input.device)
+    )
+    if conv.is_tuned and may_hold and layout.length:
+        return HeldPlan(kernel, [source, *weights], output.held)
+    return OpPlan(kernel, [source, *weights], output)
+
+
+def _is_worth_tuning(x: Sharded, weight: Operand, out: Tensor) -> bool:
+    if (algorithm := current_tuning().algorithm) != "auto":
+        return algorithm is not None
+    return out.numel() * math.prod(weight.shape[1:]) >= x.group.size * least_large_work(x.device)
 
 
 @rule(F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)

@@ -15,6 +15,7 @@ from surgery.comm.collectives import widened
 from surgery.local.normalization import channel_affine, channel_moments, normalized
 from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, rule
 from surgery.sharding.rules.common import broadcast_shard, replicas, unless_idle
+from surgery.sharding.rules.held import held, is_held
 from surgery.sharding.rules.moments import Moments
 
 
@@ -32,7 +33,7 @@ def group_norm(
         return None
     layout, weights = input.layout, replicas(input.layout, weight, bias)
     output = call.sharded(layout, call.in_format(suggest_memory_format(input.meta)))
-    if layout.dim == 0:
+    if layout.dim == 0 and not (is_held(input) and layout.group.size == 1):  # its kernel prefers contiguous
         return OpPlan(
             lambda x, w, b: torch.group_norm(x, num_groups, w, b, eps),
             [input.local, *weights],
@@ -44,13 +45,18 @@ def group_norm(
     groups = input.size(0), num_groups, input.size(1) // num_groups
     moments = Moments.of(call, input, groups, partial(_row_moments, 2))
 
-    def kernel(local: Tensor, gathered: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    def coefficients(gathered: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Any, ...]:
         var, mean = moments.merged(gathered, pool_last_dim=True)
         scale = torch.rsqrt(var + eps) if weight is None else torch.rsqrt(var + eps) * weight.view(groups[1:])
-        shift = None if bias is None else bias.view(groups[1:]).expand(groups)
-        return _row_affine(2, local.to(dtype), mean.expand(groups), scale.expand(groups), shift)
+        shift = None if bias is None else bias.view(groups[1:]).expand(groups).flatten()
+        return mean.expand(groups).flatten(), scale.expand(groups).flatten(), shift
 
-    return OpPlan(unless_idle(kernel, layout), [input.local, moments.gathered, *weights], output)
+    def kernel(local: Tensor, coefficients: tuple[Any, ...]) -> Tensor:
+        return _row_affine(2, local.to(dtype), *coefficients)
+
+    inputs = [input.local, OpPlan(coefficients, [moments.gathered, *weights]).given]
+    plan = OpPlan(unless_idle(kernel, layout), inputs, output)
+    return held(call, plan, range(2, input.ndim) if dtype == input.dtype else None)
 
 
 @rule(F.batch_norm)
@@ -106,7 +112,8 @@ def _channel_norm(
         *replicas(layout, weight, bias),
     ]
     if not uses_own_statistics:
-        return OpPlan(unless_idle(partial(normalized, eps=eps), layout), inputs, output)
+        plan = OpPlan(unless_idle(partial(normalized, eps=eps), layout), inputs, output)
+        return held(call, plan)
     shape = x.shape[:2] if per_sample else (1, x.size(1))
     moments = Moments.of(call, x, shape, partial(_row_moments, 2) if per_sample else channel_moments)
     count = x.numel() // math.prod(shape)
@@ -121,7 +128,7 @@ def _channel_norm(
             return _row_affine(2, local, mean, scale, None if bias is None else bias.expand(shape))
         return channel_affine(local, mean[0], scale[0], bias)
 
-    return OpPlan(unless_idle(kernel, layout), [*inputs, moments.gathered], output)
+    return held(call, OpPlan(unless_idle(kernel, layout), [*inputs, moments.gathered], output))
 
 
 @rule(F.layer_norm, torch.layer_norm)
@@ -142,7 +149,7 @@ def layer_norm(
         return torch.layer_norm(x, normalized_shape, weight, bias, eps)
 
     if layout.dim < lead:
-        return OpPlan(norm, [input.local, *replicas(layout, weight, bias)], output)
+        return held(call, OpPlan(norm, [input.local, *replicas(layout, weight, bias)], output))
     dtype = _result_dtype(norm, input, normalized_shape, weight, bias)
     moments = Moments.of(call, input, input.shape[:lead], partial(_row_moments, lead))
 
@@ -173,7 +180,7 @@ def rms_norm(
         return torch.rms_norm(x, normalized_shape, weight, eps)
 
     if layout.dim < lead:
-        return OpPlan(norm, [input.local, *replicas(layout, weight)], output)
+        return held(call, OpPlan(norm, [input.local, *replicas(layout, weight)], output))
     dtype, wide = (
         _result_dtype(norm, input, normalized_shape, weight),
         torch.promote_types(input.dtype, torch.float32),
