@@ -1,6 +1,5 @@
 """``fast_conv``: run each large convolution by the algorithm that is fastest on this device."""
 
-import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,12 +31,12 @@ class FastConvPass(TuningPass):
     algorithm: Literal["auto", "torch", "channels_last", "conv2d", "winograd", "winograd3d"] = "auto"
     timings: str | os.PathLike | None = None
     max_seconds: float = 60.0
-    weight_budget: int | None = None
+    weight_budget: float | None = None
 
     def __post_init__(self) -> None:
-        if math.isnan(self.max_seconds) or self.max_seconds < 0:
+        if not self.max_seconds >= 0:
             raise ValueError(f"fast_conv's max_seconds must be 0 or more, not {self.max_seconds}")
-        if self.weight_budget is not None and self.weight_budget < 0:
+        if self.weight_budget is not None and not self.weight_budget >= 0:
             raise ValueError(f"fast_conv's weight_budget must be 0 or more bytes, not {self.weight_budget}")
 
     def changes(self) -> tuple[dict[str, Any], str]:

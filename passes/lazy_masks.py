@@ -27,7 +27,9 @@ class LazyMasksPass(Pass):
             lambda path, module: not path or path in included or not attention.isdisjoint(module.modules())
         )
         for path in entry_points(around):
-            plan.wrap(path, DeferMasks(), "keeps the large masks that it makes as expressions")
+            plan.wrap(
+                path, DeferMasks(model=plan.model), "keeps the large masks that it makes as expressions"
+            )
         for path in entry_points(select(plan.model, self.exclude or ())):
-            plan.wrap(path, DeferMasks(is_on=False), "writes its masks out")
+            plan.wrap(path, DeferMasks(is_on=False, model=plan.model), "writes its masks out")
         keep_padding_zero(plan, set(around.values()))

@@ -43,9 +43,18 @@ def _is_pair(item: Any) -> bool:
 
 
 def _expand_all(items: Iterable[Any], within: tuple[str, ...]) -> list[Pass]:
+    """A pass that is named beside a list that has it, with the same options, is applied once."""
     instances: list[Pass] = []
+    unpaired: dict[bool, list[Pass]] = {True: [], False: []}
     for item in items:
-        instances += _expand(item, within)
+        expanded = _expand(item, within)
+        is_list = len(expanded) > 1
+        for instance in expanded:
+            if instance in unpaired[not is_list]:
+                unpaired[not is_list].remove(instance)
+            else:
+                unpaired[is_list].append(instance)
+                instances.append(instance)
         if len(instances) > _MOST_PASSES:
             raise ValueError(f"a list may have at most {_MOST_PASSES} passes")
     return instances

@@ -138,6 +138,8 @@ def _plain(value: Any, where: str, depth: int = 0) -> Any:
     """``value`` as it will come back from JSON."""
     if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
         return value
+    if isinstance(value, Path):
+        return str(value)
     if depth == MAX_DEPTH:
         raise ValueError(f"{where} is nested more than {MAX_DEPTH} deep")
     if isinstance(value, (list, tuple)):

@@ -130,6 +130,11 @@ def without_compiler(method: Callable[..., Any]) -> Callable[..., Any]:
     return method.args[1] if isinstance(method, partial) and method.func is _under else method
 
 
+def is_compiled(module: torch.nn.Module) -> bool:
+    """By ``module.compile()``, ``torch.compile(module)``, or ``torch.compile`` on its ``forward``."""
+    return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
+
+
 def _under(compiler: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     outer = set_eval_frame(compiler)
     try:

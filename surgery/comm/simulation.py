@@ -23,6 +23,7 @@ class Simulation:
         counts: Gets ``collectives``, and ``bytes_`` and ``messages_``, each ``sent`` and ``received``.
         receive: Called with each tensor that another rank would have written to.
         device_type: Its tensors are sent from where they are, and not by way of the host.
+        has_values: False if its tensors are fake, so that there is nothing to measure.
     """
 
     def __init__(
@@ -32,7 +33,9 @@ class Simulation:
         counts: Counter[str],
         receive: Callable[[Tensor], None],
         device_type: str = "cpu",
+        has_values: bool = True,
     ) -> None:
+        self.has_values = has_values
         self.rank, self.world_size, self.counts, self.receive = rank, world_size, counts, receive
         self._backends = ",".join(f"{kind}:simulated" for kind in dict.fromkeys(["cpu", device_type]))
         self._groups: dict[tuple[int, ...], _ProcessGroup] = {}

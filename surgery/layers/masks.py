@@ -8,11 +8,17 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from surgery._torch import saved_tensor_hooks, without_any_torch_function
-from surgery._torch.compiler import compiling_the_method, inlined_or_eager, is_tracing, without_compiler
+from surgery._torch.compiler import (
+    compiling_the_method,
+    inlined_or_eager,
+    is_compiled,
+    is_tracing,
+    without_compiler,
+)
 from surgery._torch.transforms import active_transform
 from surgery._tree import find, operands
 from surgery.local.formula import Formula
@@ -35,8 +41,8 @@ _OFF = object()
 
 
 class _Thread(threading.local):
-    is_watching = False
     has_made_one = False
+    outermost: "DeferMasks | None" = None
     #: The saved-tensor hooks under which masks may be lazy.
     hooks: object = _OFF
 
@@ -53,6 +59,7 @@ class DeferMasks:
     """
 
     is_on: bool = True
+    model: nn.Module | None = None
 
     def _traced(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         return method(*args, **kwargs)
@@ -63,14 +70,14 @@ class DeferMasks:
             return method(*args, **kwargs)
         if not self.is_on:
             _write_out_all((args, kwargs))
-        is_outermost, outer = not _thread.is_watching, _thread.hooks
-        _thread.is_watching, _thread.hooks = True, saved_tensor_hooks() if self.is_on else _OFF
+        first, outer = _thread.outermost, _thread.hooks
+        _thread.outermost, _thread.hooks = first or self, saved_tensor_hooks() if self.is_on else _OFF
         try:
-            with _Starting() if is_outermost else nullcontext():
+            with _Starting() if first is None else nullcontext():
                 result = method(*args, **kwargs)
         finally:
-            _thread.is_watching, _thread.hooks = not is_outermost, outer
-        if is_outermost and _thread.has_made_one:
+            _thread.outermost, _thread.hooks = first, outer
+        if first is None and _thread.has_made_one:
             _write_out_all(result)
         return result
 
@@ -128,7 +135,18 @@ def _constant(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _may_defer(sides: Sequence[int]) -> bool:
     if min(sides) < LEAST_SIDE or sides[0] * sides[1] < LEAST_PAIRS:
         return False
-    return _thread.hooks is saved_tensor_hooks() and not is_tracing() and not _is_for_the_engine()
+    return (
+        _thread.hooks is saved_tensor_hooks()
+        and not is_tracing()
+        and not _is_for_the_engine()
+        and not _has_compiled_part()
+    )
+
+
+def _has_compiled_part() -> bool:
+    """The compiler can't take a lazy mask in."""
+    model = None if _thread.outermost is None else _thread.outermost.model
+    return model is not None and any(map(is_compiled, model.modules()))
 
 
 def _is_for_the_engine() -> bool:

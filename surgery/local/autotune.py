@@ -2,7 +2,7 @@
 
 import json
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from surgery._device import is_capturing
+from surgery._torch import saved_tensor_hooks
 from surgery.comm.host import first_offer
 from surgery.local.algorithms import Algorithm
 from surgery.local.convolution import Choice, Piece, directly
 from surgery.local.device import describe_device, least_large_work, multiplies_exactly
-from surgery.local.kept_weights import Forms, KeptWeights
+from surgery.local.kept_weights import KeptWeights
 from surgery.local.saved_timings import load_timings, save_timings
 from surgery.local.timing import time_algorithms
 from surgery.local.tuning import current_tuning
@@ -39,34 +40,42 @@ class Autotuner:
     def __call__(
         self, pieces: Sequence[Piece], parts: Sequence[Tensor], weight: Tensor, bias: Tensor | None
     ) -> Sequence[Choice]:
-        if not all(map(_has_values, (*parts, weight))) or not _are_alike(parts[0], weight, bias):
+        # A checkpoint must see the same operators again when it recomputes.
+        if (
+            saved_tensor_hooks()
+            or not all(map(_has_values, (*parts, weight)))
+            or not _are_alike(parts[0], weight, bias)
+        ):
             return directly(pieces, parts, weight, bias)
-        forms, tensors = self.kept.forms_of(weight), (parts, weight, bias)
-        chosen = [piece.algorithms[self._choose(piece, tensors, forms is not None)] for piece in pieces]
-        return [(each, self._weight_for(piece, each, weight, forms)) for piece, each in zip(pieces, chosen)]
+        rounding, keeps_weight = _rounding(weight.device), self.kept.admits(weight)
+        chosen = [
+            p.algorithms[self._choose(p, (parts, weight, bias), rounding, keeps_weight)] for p in pieces
+        ]
+        keys = [(piece.folding, each.weight_form, rounding) for piece, each in zip(pieces, chosen)]
+        makers = [partial(_prepared, piece, each) for piece, each in zip(pieces, chosen)]
+        kept = self.kept.forms(weight, {key: make for key, make in zip(keys, makers) if any(key[:2])})
+        return [
+            (each, partial(kept.__getitem__, key) if key in kept else partial(make, weight))
+            for each, key, make in zip(chosen, keys, makers)
+        ]
 
-    def _weight_for(
-        self, piece: Piece, algorithm: Algorithm, weight: Tensor, forms: Forms | None
-    ) -> Callable[[], Tensor]:
-        def make() -> Tensor:
-            return algorithm.prepare(piece.folded(weight))
-
-        key = piece.folding, algorithm.weight_form
-        return make if forms is None or key == (None, None) else partial(self.kept.get, forms, key, make)
-
-    def _choose(self, piece: Piece, tensors: _Tensors, keeps_weight: bool) -> str:
+    def _choose(self, piece: Piece, tensors: _Tensors, rounding: str, keeps_weight: bool) -> str:
         device, wanted = piece.conv.device, current_tuning().algorithm
         if wanted == "auto" and piece.work < least_large_work(device):
             return "torch"
         is_channels_last = max(tensors[0], key=Tensor.numel).stride(piece.conv.first_spatial - 1) == 1
-        state = _ambient_state(device), is_channels_last, keeps_weight
-        if (name := self._chosen.get((piece.kind, state))) is None:
+        key = (
+            piece.kind,
+            rounding,
+            is_channels_last,
+            keeps_weight,
+            torch.are_deterministic_algorithms_enabled(),
+        )
+        if key not in self._chosen:
             if wanted == "auto" and is_capturing(device):
                 return "torch"
-            name = self._chosen[piece.kind, state] = self._decide(
-                piece, tensors, is_channels_last, keeps_weight
-            )
-        return name
+            self._chosen[key] = self._decide(piece, tensors, is_channels_last, keeps_weight)
+        return self._chosen[key]
 
     def _decide(self, piece: Piece, tensors: _Tensors, is_channels_last: bool, keeps_weight: bool) -> str:
         names = [name for name, algorithm in piece.algorithms.items() if algorithm.serves()]
@@ -98,6 +107,10 @@ class Autotuner:
         return best
 
 
+def _prepared(piece: Piece, algorithm: Algorithm, weight: Tensor) -> Tensor:
+    return algorithm.prepare(piece.folded(weight))
+
+
 def _verdict(best: str, timings: dict[str, float], may_measure: bool) -> str:
     if not timings:
         return f"torch, not measured: {'max_seconds ran out' if may_measure else 'deterministic mode'}"
@@ -110,24 +123,23 @@ def _label(piece: Piece) -> str:
     def joined(sizes: Iterable[int]) -> str:
         return "x".join(map(str, sizes))
 
-    conv, device = piece.conv, piece.conv.device.type
-    dtype = (
-        f"autocast {torch.get_autocast_dtype(device)}" if torch.is_autocast_enabled(device) else conv.dtype
-    )
+    conv = piece.conv
     options = {"stride": conv.stride, "dilation": conv.dilation, "groups": [conv.groups]}
     words = [
         f"{piece.x.shape[conv.first_spatial - 1]} -> {conv.out_channels} channels",
         f"kernel {joined(conv.kernel)}",
         *(f"{name} {joined(sizes)}" for name, sizes in options.items() if max(sizes) > 1),
         f"output up to {joined(piece.size_class)}",
-        str(dtype).replace("torch.", ""),
+        f"{conv.dtype}{_rounding(conv.device)}".replace("torch.", ""),
     ]
     return ", ".join(words)
 
 
-def _ambient_state(device: torch.device) -> tuple[object, ...]:
-    autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
-    return autocast, multiplies_exactly(device), torch.are_deterministic_algorithms_enabled()
+def _rounding(device: torch.device) -> str:
+    """How torch's settings round a product beyond its operands' dtype, as the end of a label."""
+    if torch.is_autocast_enabled(device.type):
+        return f" under autocast to {torch.get_autocast_dtype(device.type)}"
+    return "" if multiplies_exactly(device) else " with reduced precision"
 
 
 def _has_values(x: Tensor) -> bool:

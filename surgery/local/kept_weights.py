@@ -1,71 +1,94 @@
 """Folded and transformed weights, kept from call to call within a budget."""
 
-from collections.abc import Callable, Hashable
+import threading
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from surgery._device import is_capturing
 from surgery.local.device import kept_bytes
 
-# A weight is taken in only while there is room for its copy and for its largest form.
+# A weight is admitted only while there is room for its copy and for its largest form.
 _GROWTH = 9
+
+#: Makes a form of the weight that it is given.
+Maker = Callable[[Tensor], Tensor]
 
 
 @dataclass
-class Forms:
-    """What has been made from one weight, which then had the values of ``source``."""
+class _Entry:
+    """``forms`` were made from ``copy``, and may be views of it."""
 
-    source: Tensor
-    made: dict[Hashable, Tensor] = field(default_factory=dict)
+    copy: Tensor | None = None
+    forms: dict[Hashable, Tensor] = field(default_factory=dict)
+
+    @property
+    def nbytes(self) -> int:
+        return 0 if self.copy is None else self.copy.nbytes + sum(x.nbytes for x in self.forms.values())
 
 
 class KeptWeights:
     """The first to come stay: a model uses its weights in a cycle, so evicting the oldest would keep none.
 
-    No counter tells of a write through ``.data``, as merging a LoRA does. So each call compares the values.
+    An entry lasts as long as its weight's storage. A weak reference to the parameter itself would make
+    ``swap_tensors`` refuse it.
 
     Args:
         counts: Gets the bytes that are kept.
     """
 
-    def __init__(self, budget: int | None, counts: dict[str, int]) -> None:
-        self.budget, self.counts, self._forms = budget, counts, WeakIdKeyDictionary()
+    def __init__(self, budget: float | None, counts: dict[str, int]) -> None:
+        self.budget, self.counts, self._lock = budget, counts, threading.Lock()
+        self._entries = WeakKeyDictionary[torch.UntypedStorage, dict[Hashable, _Entry]]()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return KeptWeights, (self.budget, self.counts)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(x.nbytes for forms in self._forms.values() for x in (forms.source, *forms.made.values()))
+    def admits(self, weight: Tensor) -> bool:
+        """Once it has said yes for a weight, it does so again."""
+        with self._lock:
+            return self._entry(weight) is not None
 
-    def forms_of(self, weight: Tensor) -> Forms | None:
-        """None if nothing is kept for it."""
-        if not self._limit(weight) or not isinstance(weight, nn.Parameter) or is_capturing(weight.device):
+    def forms(self, weight: Tensor, makers: Mapping[Hashable, Maker]) -> dict[Hashable, Tensor]:
+        """Those that are kept, or now fit.
+
+        No counter tells of a write through ``.data``, as merging a LoRA does. So it compares the values.
+        """
+        with self._lock:
+            if not makers or (entry := self._entry(weight)) is None:
+                return {}
+            if entry.copy is None or not torch.equal(entry.copy, weight):
+                entry.copy, entry.forms = None, {}
+                if self._room(weight) < 2 * weight.nbytes:
+                    return {}
+                entry.copy = weight.detach().clone()
+            found = dict(entry.forms)
+            for key in (key for key in makers if key not in found):
+                found[key] = makers[key](entry.copy)
+                if found[key].nbytes > self._room(weight):
+                    break
+                entry.forms[key] = found[key]
+            self._count()
+            return found
+
+    def _entry(self, weight: Tensor) -> _Entry | None:
+        if not isinstance(weight, nn.Parameter) or is_capturing(weight.device):
             return None
-        forms: Forms | None = self._forms.get(weight)
-        if forms is not None and _are_equal(forms.source, weight):
-            return forms
-        self._forms.pop(weight, None)
-        if self.nbytes + _GROWTH * weight.nbytes > self._limit(weight):
-            return None
-        forms = self._forms[weight] = Forms(weight.detach().clone())
-        return forms
+        entries = self._entries.setdefault(weight.untyped_storage(), {})
+        key = weight.storage_offset(), weight.shape, weight.dtype
+        if key not in entries and self._room(weight) >= _GROWTH * weight.nbytes:
+            entries[key] = _Entry()
+        return entries.get(key)
 
-    def get(self, forms: Forms, key: Hashable, make: Callable[[], Tensor]) -> Tensor:
-        if (form := forms.made.get(key)) is None:
-            form = make()
-            if self.nbytes + form.nbytes <= self._limit(form):
-                forms.made[key] = form.detach()
-                self.counts["transformed weights"] = self.nbytes
-        return form
+    def _room(self, weight: Tensor) -> float:
+        return (kept_bytes(weight.device) if self.budget is None else self.budget) - self._count()
 
-    def _limit(self, tensor: Tensor) -> int:
-        return kept_bytes(tensor.device) if self.budget is None else self.budget
-
-
-def _are_equal(a: Tensor, b: Tensor) -> bool:
-    return a.dtype == b.dtype and a.device == b.device and torch.equal(a, b)
+    def _count(self) -> int:
+        used = sum(entry.nbytes for entries in self._entries.values() for entry in entries.values())
+        if used or self.counts:
+            self.counts["transformed weights"] = used
+        return used

@@ -15,8 +15,10 @@ _VERSION, _MOST_BYTES = 1, 16 << 20
 
 
 def load_timings(path: Path) -> Timings:
-    """Empty if there is no file yet."""
+    """Empty if there is no file yet, or an empty one."""
     try:
+        if path.is_file() and not path.stat().st_size:
+            return {}
         content = read_json(path, _MOST_BYTES)
         if not isinstance(content, dict) or not _are_timings(content.get("timings")):
             raise ValueError("it does not hold timings of fast_conv")

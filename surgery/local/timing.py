@@ -2,8 +2,8 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -58,8 +58,10 @@ def time_algorithms(
     with without_dispatch_modes():
         weights = piece.folded(weight[:channels]), None if bias is None else bias[:channels]
         for name in takewhile(lambda _: time.monotonic() < deadline, names):
-            with suppress(RuntimeError):  # there is no such kernel, or no memory for it
+            try:
                 found[name] = seconds(ALGORITHMS[name](conv, sample), *weights)
+            except RuntimeError as error:  # there is no such kernel, or no memory for it
+                warnings.warn(f"fast_conv leaves out {name}, which failed: {error}", stacklevel=2)
     return found
 
 

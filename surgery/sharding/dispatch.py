@@ -266,7 +266,10 @@ def _may_write_fully_sharded(func: Any, args: tuple[Any, ...], kwargs: dict[str,
 
 
 def _to_local(tensor: Tensor) -> Tensor:
-    return _to_local(own_shard(tensor)) if isinstance(tensor, ShardedTensor) else tensor
+    if not isinstance(tensor, ShardedTensor):
+        return tensor
+    tensor.memory.write_out_readers()  # a write to the result would not be seen
+    return _to_local(own_shard(tensor))
 
 
 # What a checkpoint recomputes inside these has to meet the rules.

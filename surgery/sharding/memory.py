@@ -63,6 +63,12 @@ class Memory:
             vars(view)["viewed"] = base
         self.aliases = _extended(self.aliases, views)
 
+    def write_out_readers(self) -> None:
+        readers, self.readers = self.readers, ()
+        for reader in readers:
+            if (shard := reader()) is not None:
+                shard.tensor()
+
     def prepare_write(self, with_autograd: bool = False) -> None:
         if self.frozen:
             refuse_to_trace("a graph can't write to a sharded tensor that it was given")
@@ -71,10 +77,7 @@ class Memory:
                 "a compiled graph or a model returned a view of this sharded tensor's memory, so autograd "
                 "can't follow a write to it: clone() it first, or compile a larger part of the model"
             )
-        readers, self.readers = self.readers, ()
-        for reader in readers:
-            if (shard := reader()) is not None:
-                shard.tensor()
+        self.write_out_readers()
         if self.aliases and (views := [view for alias in self.aliases if (view := alias()) is not None]):
             if with_autograd:
                 raise RuntimeError(

@@ -89,7 +89,7 @@ def surgery(folder, monkeypatch, capsys):
 
 def test_passes(surgery):
     status, text = surgery("passes")
-    assert status == 0 and "Short for patch_conv3d, fold_upsample, fold_padding, chunk." in text
+    assert status == 0 and "Short for patch_conv3d, fold_upsample, fold_padding, chunk, fast_conv" in text
     status, result = surgery("passes patch_conv3d --json")
     (entry,) = result["passes"]
     assert entry["axes"] == ["width"] and entry["options"]["dim"] == {

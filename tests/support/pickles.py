@@ -16,6 +16,9 @@ from torch import nn
 import surgery
 from surgery import apply_passes
 
+#: A pickle holds the members that the list had in its release.
+VAE_FAST = "patch_conv3d", "fold_upsample", "fold_padding", "chunk"
+
 
 class Attention(nn.Module):
     def __init__(self):
@@ -110,7 +113,7 @@ def attention(inner, outer):
 
 def pipe():
     model = Autoencoder()
-    return apply_passes(Pipe(last=model.decoder[2], vae=model), {"vae": ["vae_fast"]}), video()
+    return apply_passes(Pipe(last=model.decoder[2], vae=model), {"vae": list(VAE_FAST)}), video()
 
 
 def images():
@@ -119,18 +122,18 @@ def images():
 
 #: Each gives a model on one rank, and an input.
 CASES = {
-    "vae_fast": partial(vae, "vae_fast", "vae_tile", ("place_output", {"on": "all"})),
+    "vae_fast": partial(vae, *VAE_FAST, "vae_tile", ("place_output", {"on": "all"})),
     "own_tiles": partial(vae, ("patch_conv3d", {"exclude": "decoder.2"}), ("vae_tile", {"tile_size": 8})),
     "sequence": partial(transformer, "data_parallel", "cfg_parallel", "ring", "ulysses"),
     "weights": partial(transformer, "tensor_parallel", "shard_weights"),
     "pipeline": partial(transformer, ("pipeline_parallel", {"microbatches": 2})),
     "nested": partial(attention, ["fuse_attention"], ["ulysses"]),
     "own_graph": partial(attention, ["fuse_attention"], [OwnGraph(), "ulysses"]),
-    "own_first": partial(vae, Own(), "vae_fast"),
+    "own_first": partial(vae, Own(), *VAE_FAST),
     "own_between": partial(vae, "patch_conv3d", Own(), "vae_tile"),
     "pipe": pipe,
-    "child": lambda: (vae("vae_fast")[0].decoder, video()),
-    "parent": lambda: (nn.Sequential(vae("vae_fast")[0], nn.Tanh()), video()),
+    "child": lambda: (vae(*VAE_FAST)[0].decoder, video()),
+    "parent": lambda: (nn.Sequential(vae(*VAE_FAST)[0], nn.Tanh()), video()),
     "bare": lambda: (apply_passes(nn.Conv3d(1, 1, 2), ["patch_conv3d"]), video()),
     "images": lambda: (apply_passes(images(), ["patch_conv3d"]), video(2)[:, :, 0]),
     "standalone": lambda: (surgery.PatchConv3d(1, 1, 2, dim="height"), video()),

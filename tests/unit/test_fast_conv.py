@@ -3,6 +3,8 @@
 import copy
 import json
 import pickle
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -11,6 +13,7 @@ import torch.nn.functional as F
 from helpers import Net, assert_same, counted, inferred
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 import surgery
 from surgery.local.algorithms import Algorithm
@@ -42,6 +45,7 @@ def test_it_measures_every_algorithm_and_saves_the_timings(tmp_path):
 
 def test_the_fastest_runs_and_is_measured_once(tmp_path):
     direct = counted(large(algorithm="torch")[0], torch.randn(1, 32, 4, 32, 32))[1]
+    (tmp_path / "timings.json").touch()
     with measuring(torch=3.0, winograd3d=1.0) as measure:
         for _ in range(2):  # the second model loads the file
             model, x, _ = large(timings=str(tmp_path / "timings.json"))
@@ -69,12 +73,18 @@ def test_measuring_stops_when_its_time_is_up():
     model, x, expected = large(max_seconds=0)
     with patch.object(Winograd, "prepare", side_effect=AssertionError):
         assert_same(inferred(model, x), expected)
-    assert choices(model) == ["torch, not measured: max_seconds ran out"]
+    assert (
+        choices(model) == ["torch, not measured: max_seconds ran out"]
+        and not surgery.report(model).passes[0].kept
+    )
 
 
 def test_a_device_without_conv3d_gets_another_algorithm():
     model, x, expected = large()
-    with patch.object(Algorithm, "_plan_block", side_effect=NotImplementedError):
+    with (
+        patch.object(Algorithm, "_plan_block", side_effect=NotImplementedError),
+        pytest.warns(match="leaves out"),
+    ):
         assert_same(inferred(model, x), expected)
     assert choices(model)[0] in ("conv2d", "winograd", "winograd3d")
 
@@ -98,7 +108,7 @@ def test_winograd_needs_exact_products():
     if x.is_cpu:
         with patch.object(type(torch.backends.mkldnn.matmul), "fp32_precision", "bf16", create=True):
             inferred(model, x)
-        assert choices(model)[0].startswith("torch")
+        assert choices(model)[2].startswith("torch")
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -170,7 +180,7 @@ def test_a_norm_and_its_activation_between_convolutions_make_one_tensor(norm):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "not valid JSON"),
+        (b"{", "not valid JSON"),
         (b"[]", "does not hold timings"),
         (b'{"version": 1, "timings": {"a": {"torch": 0}}}', "does not hold timings"),
         (b'{"version": 2, "timings": {}}', "version is 2"),
@@ -195,3 +205,93 @@ def test_vae_fast_takes_a_part_without_attention():
     model, x = Net(F.silu), torch.randn(1, 4, 2, 3, 5)
     expected = inferred(model, x)
     assert_same(inferred(surgery.apply_passes(model, [("vae_fast", {"include": "conv"})]), x), expected)
+
+
+def test_vae_fast_beside_one_of_its_members(tmp_path):
+    for passes in ["vae_fast", "lazy_masks"], ["lazy_masks", ("vae_fast", {"timings": tmp_path / "t.json"})]:
+        model = surgery.Recipe.from_json(surgery.Recipe(passes).to_json()).apply(Net(F.silu))
+        assert [each.name for each in surgery.report(model).passes].count("lazy_masks") == 1
+
+
+def test_plan_measures_nothing(tmp_path):
+    model = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(64, 64, 3), nn.Conv2d(64, 64, 3))
+    passes = [("vae_fast", {"timings": tmp_path / "timings.json"})]
+    assert "fast_conv" in str(surgery.plan(model, passes, torch.empty(1, 64, 64, 64), world_size=2))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_weight_that_was_folded_under_autocast_serves_only_there():
+    model, x = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(4, 4, 3)), torch.randn(1, 4, 32, 32)
+    expected = inferred(model, x)
+    surgery.apply_passes(model, [("vae_fast", {"algorithm": "torch", "weight_budget": 1e6})])
+    with torch.autocast(x.device.type, torch.bfloat16):
+        inferred(model, x)
+    assert_same(inferred(model, x), expected)
+
+
+def test_a_weight_may_move_to_other_memory():
+    model, x = nn.Conv2d(4, 4, 1), torch.randn(1, 4, 5, 5)
+    expected = inferred(model, x)
+    inferred(surgery.apply_passes(model, [("fast_conv", {"algorithm": "channels_last"})]), x)
+    old, model.weight.data = model.weight.data, model.weight.data.clone()
+    old.zero_()
+    assert_same(inferred(model, x), expected)
+    torch.utils.swap_tensors(model.weight, nn.Parameter(model.weight.detach().clone()))
+    assert_same(inferred(model, x), expected)
+
+
+def test_a_selective_checkpoint_around_a_frozen_convolution():
+    def gradient():
+        scale = torch.ones((), requires_grad=True)
+        contexts = partial(create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.MUST_SAVE)
+        checkpoint(
+            lambda: (model(x) * scale).sin(), use_reentrant=False, context_fn=contexts
+        ).sum().backward()
+        return scale.grad
+
+    model, x = nn.Conv2d(4, 4, 3).requires_grad_(False), torch.randn(1, 4, 8, 8)
+    expected = gradient()
+    surgery.apply_passes(model, [("fast_conv", {"algorithm": "winograd"})])
+    assert_same(gradient(), expected)
+
+
+def test_a_write_to_a_local_shard_does_not_reach_a_waiting_step():
+    model, x = nn.Sequential(nn.Conv2d(4, 4, 3)), torch.randn(1, 4, 8, 8)
+    expected = 2 * inferred(model, x)
+    surgery.apply_passes(
+        model, [("vae_fast", {"algorithm": "torch"}), ("place_output", {"on": "distributed"})]
+    )
+    with torch.no_grad():
+        doubled = (out := model(x)) * 2
+        out.to_local().zero_()
+        assert_same(doubled.full_tensor(), expected)
+
+
+def test_threads_share_the_kept_weights():
+    model, x = nn.Sequential(*(nn.Conv2d(4, 4, 3, padding=1) for _ in range(20))), torch.randn(1, 4, 8, 8)
+    expected = inferred(model, x)
+    surgery.apply_passes(model, [("fast_conv", {"algorithm": "winograd"})])
+    with ThreadPoolExecutor(4) as threads:
+        for out in threads.map(partial(inferred, model), [x] * 4):
+            assert_same(out, expected)
+
+
+class Attend(nn.Module):
+    def forward(self, x, mask):
+        return F.scaled_dot_product_attention(x, x, x, mask)
+
+
+@pytest.mark.parametrize("how", ["in place", "wrapped"])
+def test_a_compiled_block_gets_a_dense_mask(how):
+    def rest(x, attend):
+        positions = torch.arange(1024)
+        return attend(x.flatten(2).mT[None].contiguous(), positions[:, None] >= positions)
+
+    model, x = Net(rest, Attend()), torch.randn(1, 4, 1, 32, 32)
+    expected = inferred(model, x)
+    surgery.apply_passes(model, ["lazy_masks"])
+    if how == "in place":
+        model.more[0].compile(backend="aot_eager", fullgraph=True)
+    else:
+        model.more[0] = torch.compile(model.more[0], backend="aot_eager", fullgraph=True)
+    assert_same(inferred(model, x), expected)

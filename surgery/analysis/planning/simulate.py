@@ -54,7 +54,7 @@ class Simulator:
         """The rank's cost, and what the passes report of how they spread the call."""
         ledger, counts = Ledger(), Counter[str]()
         model, meter = fake_copy(self.model, self._weights, ledger), Meter(ledger, counts)
-        job = Simulation(rank, world_size, counts, ledger.receive)
+        job = Simulation(rank, world_size, counts, ledger.receive, has_values=False)
         with job.running(), _inference():
             with meter, ReadGuard(ledger):
                 apply_passes(model, self.passes, mesh=mesh)

@@ -14,6 +14,7 @@ from surgery._torch import suggest_memory_format
 from surgery._torch.compiler import is_tracing
 from surgery.comm.group import Role
 from surgery.comm.intervals import Interval
+from surgery.comm.simulation import simulation
 from surgery.local.algorithms import ConvolutionCall, Convolver
 from surgery.local.convolution import Convolution
 from surgery.local.device import gives_contiguous_results, least_large_work
@@ -100,6 +101,8 @@ def convolution(
 
 
 def _is_worth_tuning(x: Sharded, weight: Operand, out: Tensor) -> bool:
+    if (job := simulation()) and not job.has_values:
+        return False
     if (algorithm := current_tuning().algorithm) != "auto":
         return algorithm is not None
     return out.numel() * math.prod(weight.shape[1:]) >= x.group.size * least_large_work(x.device)
