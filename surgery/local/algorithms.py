@@ -138,7 +138,7 @@ class ChannelsLast(Algorithm):
         return self.name
 
     def prepare(self, weight: Tensor) -> Tensor:
-        return _dense(weight, self.order)
+        return dense_in(weight, self.order)
 
 
 class FramesAsBatch(Algorithm):
@@ -158,7 +158,7 @@ class FramesAsBatch(Algorithm):
         return self.name
 
     def prepare(self, weight: Tensor) -> Tensor:
-        return _dense(weight, self.order).movedim(2, 0)
+        return dense_in(weight, self.order).movedim(2, 0)
 
     def _plan_block(self, x: LazyView) -> Convolver:
         conv, order = self.conv, self.order
@@ -168,7 +168,7 @@ class FramesAsBatch(Algorithm):
         read, options = x.reader(order), (conv.stride[1:], padding, conv.dilation[1:], conv.groups)
 
         def convolve(parts: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
-            frames = _dense(read(parts), order).movedim(2, 0)
+            frames = dense_in(read(parts), order).movedim(2, 0)
             terms = (
                 F.conv2d(frames[at::step][:count].flatten(0, 1), tap, None if at else bias, *options)
                 for at, tap in zip(starts, weight)
@@ -185,7 +185,7 @@ def channels_last(ndim: int) -> tuple[int, ...]:
     return 0, *range(2, ndim), 1
 
 
-def _dense(x: Tensor, order: Sequence[int]) -> Tensor:
+def dense_in(x: Tensor, order: Sequence[int]) -> Tensor:
     return x.permute(*order).contiguous().movedim(tuple(range(len(order))), tuple(order))
 
 

@@ -9,7 +9,15 @@ from itertools import product
 
 from torch import Tensor
 
-from surgery.local.algorithms import Algorithm, ChannelsLast, ConvolutionCall, Convolver, FramesAsBatch
+from surgery.local.algorithms import (
+    Algorithm,
+    ChannelsLast,
+    ConvolutionCall,
+    Convolver,
+    FramesAsBatch,
+    channels_last,
+    dense_in,
+)
 from surgery.local.blocks import Block, assemble
 from surgery.local.folding import Run, fold, weight_folder
 from surgery.local.lazy import LazyView
@@ -89,8 +97,13 @@ class Convolution(ConvolutionCall):
             steps = [step for piece in pieces for _, step in piece.direct.steps]
             if len(steps) == 1 and pieces[0].folding is None:
                 return steps[0]
+        # Each phase of a folded upsample reads all of the input, which is then best transposed once.
+        has_phases = any(run.outputs.step > 1 for piece in pieces for run in piece.runs)
+        transposes = self.is_tuned and has_phases and ChannelsLast(self, x).serves()
 
         def convolve(parts: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
+            if transposes:
+                parts = [dense_in(part, channels_last(part.ndim)) for part in parts]
             choices = (chooser.get() if self.is_tuned else directly)(pieces, parts, weight, bias)
             return assemble(shape, choices[largest][0].order, _blocks(pieces, choices, parts, bias))
 
@@ -103,9 +116,7 @@ class Convolution(ConvolutionCall):
         for axis, (index, size) in enumerate(zip(x.indices[lead:], self.kernel)):
             count = shape[lead + axis]
             if self.stride[axis] == self.dilation[axis] == 1:
-                # A single row or column saves little, and would waste most of a Winograd tile.
-                ends = tuning.fold_ends and not (self.is_tuned and axis >= len(self.kernel) - 2)
-                runs = fold(index, size, positions // count, tuning.fold_repeats, ends)
+                runs = fold(index, size, positions // count, tuning, self.is_tuned)
             else:
                 runs = [Run(range(count), tuple(range(size)), index)]
             positions //= len(runs)

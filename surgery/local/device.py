@@ -46,6 +46,14 @@ def least_large_work(device: torch.device) -> int:
     return 1 << (26 if device.type == "cpu" else 32)
 
 
+def overlap_share(device: torch.device) -> float:
+    """Halos travel during a convolution if at most this share of its outputs reads one.
+
+    Those are computed twice, the second time by a thin and inefficient kernel. The host waits little anyway.
+    """
+    return 1 / 256 if device.type == "cpu" and not simulation() else 1 / 64
+
+
 def multiplies_exactly(device: torch.device) -> bool:
     """Whether a matrix product in float32 keeps all its bits, which autocast, TF32 and HF32 do not."""
     if torch.is_autocast_enabled(device.type):

@@ -16,11 +16,13 @@ from torch import Tensor
 
 from surgery._torch import without_dispatch_modes
 from surgery.local.lazy import ZERO, Index
+from surgery.local.tuning import Tuning
 
 # Folding and repacking a weight takes about as long as applying it at this many positions.
 _WEIGHT_COST = 48
-# More kernel calls must save more than this share of the work.
-_LEAST_SAVING = 0.03
+# More kernel calls must save more than this share of the work. Where an algorithm may work in tiles it is the
+# second figure, since a run of one output wastes most of a tile.
+_LEAST_SAVING, _LEAST_SAVING_IN_TILES = 0.03, 0.1
 
 
 class Run(NamedTuple):
@@ -40,18 +42,19 @@ class Run(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def fold(index: Index, size: int, positions: int, repeats: bool, ends: bool) -> list[Run]:
+def fold(index: Index, size: int, positions: int, tuning: Tuning, in_tiles: bool) -> list[Run]:
     """The cheapest runs for a kernel of ``size`` taps. Each output stands for ``positions`` in other dims."""
     whole = Run(range(len(index) - size + 1), tuple(range(size)), index)
-    choices = [[whole], _phases(whole)] if repeats else [[whole]]
-    if ends:
+    choices = [[whole], _phases(whole)] if tuning.fold_repeats else [[whole]]
+    if tuning.fold_ends:
         choices += [[part for run in runs for part in _ends(run)] for runs in choices]
 
     def cost(runs: list[Run]) -> int:
         arithmetic = sum(run.size * len(run.outputs) for run in runs) * positions
         return arithmetic + (runs != [whole]) * len(runs) * size * _WEIGHT_COST
 
-    return reduce(lambda best, runs: runs if cost(runs) < (1 - _LEAST_SAVING) * cost(best) else best, choices)
+    most = 1 - (_LEAST_SAVING_IN_TILES if in_tiles else _LEAST_SAVING)
+    return reduce(lambda best, runs: runs if cost(runs) < most * cost(best) else best, choices)
 
 
 def weight_folder(kernel: Sequence[int], runs: Sequence[Run]) -> Callable[[Tensor], Tensor] | None:

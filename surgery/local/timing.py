@@ -20,11 +20,12 @@ from surgery.local.device import least_large_work
 
 # A sample has the work of this many of the least convolutions that are measured. With fewer positions than
 # the second figure, reading the weight would take longer than applying it.
-_SAMPLE_WORK, _LEAST_POSITIONS = 16, 1024
+_SAMPLE_WORK, _LEAST_POSITIONS = 8, 1024
 # It has only some of the output channels of a weight with more elements than this, but no fewer than that.
 _SAMPLE_WEIGHT, _LEAST_CHANNELS = 1 << 20, 128
-# The fastest of several runs counts, but no more are started after these seconds.
-_RUNS, _SHORT = 3, 0.03
+# A first run may load a kernel or touch new memory, so the faster of two counts. While they have taken
+# less than these seconds, there are more.
+_LEAST_RUNS, _MOST_RUNS, _SHORT = 2, 5, 0.02
 
 
 def time_algorithms(
@@ -44,16 +45,15 @@ def time_algorithms(
     sample, found = conv.window(piece.x, tuple(map(range, sides))), {}
 
     def seconds(algorithm: Algorithm, folded: Tensor, bias: Tensor | None) -> float:
-        preparing, prepared = _timed(
-            partial(algorithm.prepare, folded), conv.device, 1 if keeps_weight else _RUNS
-        )
+        prepare = partial(algorithm.prepare, folded)
+        preparing, prepared = (0.0, prepare()) if keeps_weight else _timed(prepare, conv.device)
         steps = algorithm.steps
 
         def run() -> Tensor:
             return assemble(sides, algorithm.order, ((at, step(parts, prepared, bias)) for at, step in steps))
 
-        running = _timed(run, conv.device, _RUNS)[0] * math.prod(piece.direct.shape) / math.prod(sides)
-        return running + (0 if keeps_weight else preparing * len(weight) / len(folded))
+        running = _timed(run, conv.device)[0] * math.prod(piece.direct.shape) / math.prod(sides)
+        return running + preparing * len(weight) / len(folded)
 
     with without_dispatch_modes():
         weights = piece.folded(weight[:channels]), None if bias is None else bias[:channels]
@@ -77,11 +77,9 @@ def _sample_sides(conv: ConvolutionCall, piece: Piece) -> list[int]:
     return sides
 
 
-def _timed(function: Callable[[], Tensor], device: torch.device, most_runs: int) -> tuple[float, Tensor]:
-    if device.type != "cpu":  # its libraries load a kernel on first use
-        function()
+def _timed(function: Callable[[], Tensor], device: torch.device) -> tuple[float, Tensor]:
     times: list[float] = []
-    while len(times) < most_runs and sum(times) < _SHORT:
+    while len(times) < (_MOST_RUNS if sum(times) < _SHORT else _LEAST_RUNS):
         synchronize(device)
         start = time.perf_counter()
         result = function()

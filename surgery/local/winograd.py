@@ -18,7 +18,7 @@ from torch import Tensor
 from surgery._torch import without_dispatch_modes
 from surgery.local.algorithms import Algorithm, Convolver, channels_last
 from surgery.local.blocks import Block, grid, within_budget
-from surgery.local.device import block_bytes, multiplies_exactly
+from surgery.local.device import block_bytes, gains_from_sweeps, multiplies_exactly
 from surgery.local.lazy import LazyView
 
 # For each count of multiplications, where the polynomials are evaluated beside at infinity. Reciprocal pairs
@@ -158,24 +158,31 @@ class Winograd(Algorithm):
         read = self._window(block, covered).reader(self.order)
         count, plane = sizes[0] * high * wide, self._matrices(rows, columns)
         in_time, crop = time and self._matrices(time), tuple(map(slice, sizes))
+        # Dim by dim is a third of the arithmetic, but one more pass through memory.
+        by_dim = [self._matrices(each).input for each in (rows, columns)]
+        inward = by_dim if gains_from_sweeps(self.conv.device) else [plane.input]
 
         def convolve(parts: Sequence[Tensor], weight: Tensor, bias: Tensor | None) -> Tensor:
             x = read(parts) if is_video else read(parts).unsqueeze(2)
+            if in_time is not None:  # before the tiles overlap
+                x = x.movedim(1, -1).to(dtype)
+                x = _along_next(x, in_time.input).view(x.shape).movedim(-1, 1)
             tiles = x.unfold(3, rows.points, rows.outputs).unfold(4, columns.points, columns.outputs)
             tiles = tiles.permute(5, 6, 2, 0, 3, 4, 1).contiguous().to(dtype)
-            points = (plane.input @ tiles.flatten(0, 1).flatten(1)).view(len(plane.input), -1, x.size(1))
+            points = reduce(_along_next, inward, tiles.view(1, -1)).view(len(plane.input), -1, x.size(1))
             del tiles
             if in_time is None:
                 out = _for_each_tap(points, weight, count)
             else:
-                out = _in_time(points, weight[0], in_time)
+                out = torch.bmm(points.view(weight.size(1), count, -1), weight[0].mT)
+                out = _along_next(out.view(len(points), -1), in_time.output)
             del points
-            out = (plane.output @ out.flatten(1)).view(
+            out = _along_next(out.view(1, -1), plane.output).view(
                 rows.outputs, columns.outputs, frames, -1, high, wide, sizes[1]
             )
             if bias is not None:
                 out += bias
-            out = out.to(x.dtype).permute(3, 6, 2, 4, 0, 5, 1)
+            out = out.to(parts[0].dtype).permute(3, 6, 2, 4, 0, 5, 1)
             if covered == sizes:
                 return out
             return out.movedim(1, -1).reshape(covered[0], *covered[2:], -1).movedim(-1, 1)[crop]
@@ -212,9 +219,6 @@ def _for_each_tap(points: Tensor, weight: Tensor, count: int) -> Tensor:
     return out
 
 
-def _in_time(points: Tensor, weight: Tensor, matrices: _Transforms) -> Tensor:
-    """As ``_for_each_tap``, for the frames of one tile."""
-    plane, frames, channels = len(points), len(matrices.input), points.size(2)
-    points = torch.bmm(matrices.input.expand(plane, -1, -1), points.view(plane, frames, -1))
-    out = torch.bmm(points.view(plane * frames, -1, channels), weight.mT)
-    return torch.bmm(matrices.output.expand(plane, -1, -1), out.view(plane, frames, -1))
+def _along_next(x: Tensor, matrix: Tensor) -> Tensor:
+    """Transform the dim that comes after the first one in ``x``. In the result it has joined the first."""
+    return torch.bmm(matrix.expand(len(x), -1, -1), x.reshape(len(x), matrix.size(1), -1)).flatten(0, 1)

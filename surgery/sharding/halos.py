@@ -10,12 +10,9 @@ from surgery.comm.intervals import Interval, overlap
 from surgery.comm.wire import start_send_recv
 from surgery.local.algorithms import Convolver
 from surgery.local.convolution import Convolution
+from surgery.local.device import overlap_share
 from surgery.local.lazy import ZERO, LazyView, Reader
 from surgery.sharding.layout import Layout
-
-# Outputs that read a halo are computed twice when the exchange is overlapped, the second time by a
-# thin and inefficient kernel. That pays only if they are at most this share of the outputs.
-_OVERLAP_BELOW = 1 / 64
 
 
 def with_halos(
@@ -40,7 +37,7 @@ def with_halos(
     count = (last - first - extent) // step + 1
     head = max(-((first - start) // step), 0) if start > 0 else 0
     tail = min((stop - first - extent) // step + 1, count) if stop < layout.size else count
-    if count - (tail - head) > _OVERLAP_BELOW * count:
+    if count - (tail - head) > overlap_share(conv.device) * count:
         everything = conv.plan(pad(joined))
         return lambda parts, *weights: everything(exchange(parts)(), *weights)
 

@@ -40,7 +40,7 @@ def test_an_algorithm_on_random_geometry(algorithm, world_size, trial):
         folds = {"fold_repeats": rng.random() < 0.5, "fold_ends": rng.random() < 0.5}
         with (
             patch("surgery.local.folding._WEIGHT_COST", 0),
-            patch("surgery.sharding.halos._OVERLAP_BELOW", rng.choice([0, 0.9])),
+            patch("surgery.sharding.halos.overlap_share", return_value=rng.choice([0, 0.9])),
             torch.set_grad_enabled(seed % 5 == 0),
             Comparison(seed, grad=seed % 10 == 0) as both,
         ):

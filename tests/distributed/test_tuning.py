@@ -60,7 +60,7 @@ def test_convolutions_of_deferred_pieces(world_size, trial):
         budget = rng.choice([None, None, Budget(rng.choice([20_000, 60_000]), 2**31), Budget(None, 3000)])
         with (
             patch("surgery.local.folding._WEIGHT_COST", 0),
-            patch("surgery.sharding.halos._OVERLAP_BELOW", rng.choice([0, 0.9])),
+            patch("surgery.sharding.halos.overlap_share", return_value=rng.choice([0, 0.9])),
             Comparison(seed, grad=seed % 5 == 0) as both,
         ):
             n = rng.randint(1, 3)
