@@ -1,7 +1,8 @@
 """Full-size video VAEs with seeded weights, against DistVAE."""
 
-from dataclasses import replace
+import time
 from functools import partial
+from statistics import median
 
 import torch
 import torch.distributed as dist
@@ -17,7 +18,6 @@ from harness import (
     Rival,
     peaks,
     placed,
-    prepared,
     race,
     ratio,
     run,
@@ -29,6 +29,7 @@ from harness import (
 from torch import Tensor, nn
 
 import surgery
+from surgery._device import synchronize
 
 MODELS = {
     "Wan": (AutoencoderKLWan, (1, 16, 2, 16, 26)),
@@ -104,30 +105,33 @@ def _race_sharded(options: Options, name: str) -> dict[str, list[float]]:
 
 def one_device(options: Options) -> None:
     for build, method, shape, least in ONE_DEVICE:
-        times, error, kept = run(_race_alone, options, build, method, shape, ranks=1)
+        times, first, error, kept = run(_race_alone, options, build, method, shape, ranks=1)
         show_times(f"{build.__name__}.{method} of {shape}, one device", times)
-        one, first, fast = times.values()
+        one, fast = times.values()
         show_target("vae_fast, speed against the untouched model", ratio(one, fast), least=least)
-        show_target("its first call, time against the untouched model", ratio(first, one), most=1.5)
+        show_target("its first call, time against the untouched model", first / median(one), most=1.5)
         show_target("its error, in millionths of the largest value", error * 1e6, most=100)
         print(f"  {'its kept weights':52}{kept / 1e6:7.0f} MB")
 
 
 def _race_alone(
     options: Options, build: type[nn.Module], method: str, shape: tuple[int, ...]
-) -> tuple[dict[str, list[float]], float, int]:
-    vae, x, fast = (
-        placed(build().eval(), options),
-        placed(torch.randn(shape), options),
-        with_passes("vae_fast"),
-    )
-    call = partial(decode if method == "decode" else encode, x)
-    expected, twin = call(vae), prepared(vae, fast)
-    error = ((call(twin) - expected).abs().max() / expected.abs().max()).item()
-    kept = sum(size for each in surgery.report(twin).passes for size in each.kept.values())
-    del twin
-    rivals = [UNTOUCHED, replace(fast, name="vae_fast, first call", fresh=True), fast]
-    return race(vae, call, rivals, options.repeats, lambda _: expected, expected), error, kept
+) -> tuple[dict[str, list[float]], float, float, int]:
+    """A job measures each convolution once, so only its very first call counts as one."""
+    vae, x = placed(build().eval(), options), placed(torch.randn(shape), options)
+    call, firsts = partial(decode if method == "decode" else encode, x), []
+    expected = call(vae)
+
+    def apply_and_call(twin: nn.Module) -> None:
+        surgery.apply_passes(twin, ["vae_fast"], strict=True)
+        synchronize(x.device)
+        start = time.perf_counter()
+        error = ((call(twin) - expected).abs().max() / expected.abs().max()).item()
+        seconds = time.perf_counter() - start
+        firsts.append((seconds, error, sum(sum(each.kept.values()) for each in surgery.report(twin).passes)))
+
+    rivals = [UNTOUCHED, Rival("vae_fast", apply_and_call)]
+    return race(vae, call, rivals, options.repeats, lambda _: expected, expected), *firsts[0]
 
 
 def rewrites(options: Options) -> None:

@@ -95,6 +95,11 @@ class Algorithm:
         """The weight as the steps take it."""
         return weight
 
+    @property
+    def channels_at_once(self) -> int:
+        """For how many output channels to prepare a weight that is not kept. The steps take any number."""
+        return self.conv.out_channels
+
     @cached_property
     def steps(self) -> list[tuple[Block, Convolver]]:
         """Blocks of the output, each with what computes it."""

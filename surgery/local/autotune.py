@@ -12,7 +12,6 @@ from torch import Tensor
 from surgery._device import is_capturing
 from surgery._torch import saved_tensor_hooks
 from surgery.comm.host import first_offer
-from surgery.local.algorithms import Algorithm
 from surgery.local.convolution import Choice, Piece, directly
 from surgery.local.device import describe_device, least_large_work, multiplies_exactly
 from surgery.local.kept_weights import KeptWeights
@@ -52,12 +51,9 @@ class Autotuner:
             p.algorithms[self._choose(p, (parts, weight, bias), rounding, keeps_weight)] for p in pieces
         ]
         keys = [(piece.folding, each.weight_form, rounding) for piece, each in zip(pieces, chosen)]
-        makers = [partial(_prepared, piece, each) for piece, each in zip(pieces, chosen)]
+        makers = [partial(piece.prepared, each) for piece, each in zip(pieces, chosen)]
         kept = self.kept.forms(weight, {key: make for key, make in zip(keys, makers) if any(key[:2])})
-        return [
-            (each, partial(kept.__getitem__, key) if key in kept else partial(make, weight))
-            for each, key, make in zip(chosen, keys, makers)
-        ]
+        return list(zip(chosen, map(kept.get, keys)))
 
     def _choose(self, piece: Piece, tensors: _Tensors, rounding: str, keeps_weight: bool) -> str:
         device, wanted = piece.conv.device, current_tuning().algorithm
@@ -105,10 +101,6 @@ class Autotuner:
         best = min(timings, key=timings.__getitem__, default="torch")
         self.choices[label] = _verdict(best, timings, may_measure)
         return best
-
-
-def _prepared(piece: Piece, algorithm: Algorithm, weight: Tensor) -> Tensor:
-    return algorithm.prepare(piece.folded(weight))
 
 
 def _verdict(best: str, timings: dict[str, float], may_measure: bool) -> str:

@@ -4,11 +4,12 @@ import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import product
 
 from torch import Tensor
 
+from surgery.comm.intervals import even_intervals
 from surgery.local.algorithms import (
     Algorithm,
     ChannelsLast,
@@ -63,20 +64,27 @@ class Piece:
     def folded(self, weight: Tensor) -> Tensor:
         return weight if self._folder is None else self._folder(weight)
 
-    def placed(self, block: Block) -> Block:
+    def prepared(self, algorithm: Algorithm, weight: Tensor) -> Tensor:
+        return algorithm.prepare(self.folded(weight))
+
+    def placed(self, block: Block, channels: range) -> Block:
         """Where a block of its own output lies in the whole one."""
         lead = self.conv.first_spatial
-        return *block[:lead], *(run.outputs[at.start : at.stop] for run, at in zip(self.runs, block[lead:]))
+        return (
+            *block[: lead - 1],
+            channels,
+            *(run.outputs[at.start : at.stop] for run, at in zip(self.runs, block[lead:])),
+        )
 
 
-#: An algorithm for a piece, and what gives the weight for its steps.
-Choice = tuple[Algorithm, Callable[[], Tensor]]
+#: An algorithm for a piece, and the weight for its steps if that has been prepared already.
+Choice = tuple[Algorithm, Tensor | None]
 #: Takes the pieces of a convolution, the parts of its input, its weight and its bias.
 Chooser = Callable[[Sequence[Piece], Sequence[Tensor], Tensor, Tensor | None], Sequence[Choice]]
 
 
 def directly(pieces: Sequence[Piece], parts: Sequence[Tensor], weight: Tensor, bias: object) -> list[Choice]:
-    return [(piece.direct, partial(piece.folded, weight)) for piece in pieces]
+    return [(piece.direct, None) for piece in pieces]
 
 
 #: It is read as a plan runs, so that no plan keeps its weights alive.
@@ -105,7 +113,7 @@ class Convolution(ConvolutionCall):
             if transposes:
                 parts = [dense_in(part, channels_last(part.ndim)) for part in parts]
             choices = (chooser.get() if self.is_tuned else directly)(pieces, parts, weight, bias)
-            return assemble(shape, choices[largest][0].order, _blocks(pieces, choices, parts, bias))
+            return assemble(shape, choices[largest][0].order, _blocks(pieces, choices, parts, weight, bias))
 
         return convolve
 
@@ -124,10 +132,19 @@ class Convolution(ConvolutionCall):
 
 
 def _blocks(
-    pieces: Sequence[Piece], choices: Sequence[Choice], parts: Sequence[Tensor], bias: Tensor | None
+    pieces: Sequence[Piece],
+    choices: Sequence[Choice],
+    parts: Sequence[Tensor],
+    weight: Tensor,
+    bias: Tensor | None,
 ) -> Iterator[tuple[Block, Tensor]]:
-    for piece, (algorithm, prepare) in zip(pieces, choices):
-        weight = prepare()
-        for block, step in algorithm.steps:
-            yield piece.placed(block), step(parts, weight, bias)
-        del weight
+    for piece, (algorithm, kept) in zip(pieces, choices):
+        total = piece.conv.out_channels
+        count = total if kept is not None else algorithm.channels_at_once
+        for start, stop in even_intervals((0, total), math.ceil(total / count)):
+            some = weight if count >= total else weight[start:stop]
+            shift = bias if count >= total or bias is None else bias[start:stop]
+            prepared = piece.prepared(algorithm, some) if kept is None else kept
+            for block, step in algorithm.steps:
+                yield piece.placed(block, range(start, stop)), step(parts, prepared, shift)
+            del prepared

@@ -25,6 +25,8 @@ class _Entry:
 
     copy: Tensor | None = None
     forms: dict[Hashable, Tensor] = field(default_factory=dict)
+    #: Whether a form has not fitted, so that no more are tried.
+    is_full: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -62,18 +64,17 @@ class KeptWeights:
             if not makers or (entry := self._entry(weight)) is None:
                 return {}
             if entry.copy is None or not torch.equal(entry.copy, weight):
-                entry.copy, entry.forms = None, {}
+                entry.copy, entry.forms, entry.is_full = None, {}, False
                 if self._room(weight) < 2 * weight.nbytes:
                     return {}
                 entry.copy = weight.detach().clone()
-            found = dict(entry.forms)
-            for key in (key for key in makers if key not in found):
-                found[key] = makers[key](entry.copy)
-                if found[key].nbytes > self._room(weight):
-                    break
-                entry.forms[key] = found[key]
+            for key, make in makers.items():
+                if key not in entry.forms and not entry.is_full:
+                    form = make(entry.copy)
+                    entry.is_full = form.nbytes > self._room(weight)
+                    entry.forms |= {} if entry.is_full else {key: form}
             self._count()
-            return found
+            return dict(entry.forms)
 
     def _entry(self, weight: Tensor) -> _Entry | None:
         if not isinstance(weight, nn.Parameter) or is_capturing(weight.device):

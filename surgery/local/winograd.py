@@ -107,6 +107,13 @@ class Winograd(Algorithm):
         taps = taps.reshape(len(taps), matrix.size(1), -1).to(self._dtype)
         return torch.bmm(matrix.expand(len(taps), -1, -1), taps).unflatten(2, weight.shape[:2])
 
+    @property
+    def channels_at_once(self) -> int:
+        """On the host, a larger tensor would also get new pages each time."""
+        points = math.prod(each.points for each in self._plane) * self.x.shape[1]
+        points *= self._time.points if self._time else math.prod(self.conv.kernel[:-2])
+        return max(2 * block_bytes(self.conv.device) // (points * self._dtype.itemsize) // 16, 1) * 16
+
     @cached_property
     def steps(self) -> list[tuple[Block, Convolver]]:
         return [(block, self._plan_tiles(block)) for block in self._blocks()]
@@ -177,9 +184,8 @@ class Winograd(Algorithm):
                 out = torch.bmm(points.view(weight.size(1), count, -1), weight[0].mT)
                 out = _along_next(out.view(len(points), -1), in_time.output)
             del points
-            out = _along_next(out.view(1, -1), plane.output).view(
-                rows.outputs, columns.outputs, frames, -1, high, wide, sizes[1]
-            )
+            out = _along_next(out.view(1, -1), plane.output)
+            out = out.view(rows.outputs, columns.outputs, frames, sizes[0], high, wide, -1)
             if bias is not None:
                 out += bias
             out = out.to(parts[0].dtype).permute(3, 6, 2, 4, 0, 5, 1)

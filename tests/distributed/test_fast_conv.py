@@ -41,6 +41,7 @@ def test_an_algorithm_on_random_geometry(algorithm, world_size, trial):
         with (
             patch("surgery.local.folding._WEIGHT_COST", 0),
             patch("surgery.sharding.halos.overlap_share", return_value=rng.choice([0, 0.9])),
+            patch("surgery.local.winograd.Winograd.channels_at_once", rng.choice([2, 16])),
             torch.set_grad_enabled(seed % 5 == 0),
             Comparison(seed, grad=seed % 10 == 0) as both,
         ):
