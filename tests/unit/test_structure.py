@@ -26,6 +26,8 @@ LAYERS = [
     {"remote", "_pickles", "_callers"},
     {"api"},
     {"analysis", "recipe", "demo"},
+    {"integrations"},
+    {"serving"},
     {"testing", "cli", "plot"},
     {"__init__", "__main__"},
 ]
@@ -85,5 +87,5 @@ def test_only_comm_talks_to_the_backend_and_private_torch_stays_in_one_place():
 
 
 def test_every_public_name_is_documented():
-    manual = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    manual = "".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")])
     assert not [name for name in surgery.__all__ if not re.search(rf"\b{name}\b", manual)]

@@ -1,0 +1,1 @@
+"""What is known of other libraries. None of them is imported here until the user has imported it."""

@@ -1,0 +1,1 @@
+"""Running a model on several ranks for one caller."""
