@@ -3,7 +3,7 @@ VENV ?= .venv
 TORCH ?= 2.13.0
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-unit lint accelerator-check
+.PHONY: demo test test-unit lint docs accelerator-check
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m surgery demo
@@ -14,10 +14,13 @@ test: $(VENV)/.dev
 test-unit: $(VENV)/.dev
 	$(BIN)/python -m pytest tests/unit
 
-lint: $(VENV)/.dev
+lint: $(VENV)/.dev docs
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 # It installs nothing, and uses the torch that $(PYTHON) has.
 accelerator-check:

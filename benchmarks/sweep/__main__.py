@@ -1,4 +1,4 @@
-"""Run real architectures on 3 CPU ranks against the untouched models, and write docs/models.md."""
+"""Run real architectures on 3 CPU ranks against the untouched models, and update the manual."""
 
 import argparse
 import math

@@ -1,4 +1,4 @@
-"""The tables in docs/models.md."""
+"""The tables of models in docs/reference/performance.md."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from importlib.metadata import version
@@ -7,7 +7,7 @@ from pathlib import Path
 from cases import Suite
 from measuring import MOST_SHARE, RANKS, Result
 
-PAGE = Path(__file__).parents[2] / "docs" / "models.md"
+PAGE = Path(__file__).parents[2] / "docs" / "reference" / "performance.md"
 START, END = "<!-- written by benchmarks/sweep -->", "<!-- end -->"
 LIBRARIES = ("torch", "diffusers", "transformers", "monai")
 
@@ -23,7 +23,7 @@ def write(suites: Sequence[Suite], results: Sequence[Mapping[str, Sequence[Resul
         columns = [title for name in suite.passes for title in (f"`{name}`: error", "share", "gathers")]
         lines += [
             "",
-            f"## {suite.title}",
+            f"### {suite.title}",
             "",
             _line("model", *columns),
             _line("---", *["--:"] * len(columns)),

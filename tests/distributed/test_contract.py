@@ -136,7 +136,7 @@ def test_the_rules_in_the_manual(name):
     function = getattr(torch.fft, name)
     model, x = Net(lambda x: function(x, dim=2).abs()), torch.randn(1, 4, 3, 2, 2)
     assert surgery.verify(model, ["patch_conv3d"], x, world_size=3).report.gathers
-    manual = (Path(__file__).parents[2] / "docs/writing-a-rule.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/extending/writing-a-rule.md").read_text()
     (source,) = (
         code for code in re.findall(r"```python\n(.*?)```", manual, re.DOTALL) if f"def {name}(" in code
     )
