@@ -71,7 +71,9 @@ class PatchConv3d(PatchConv, nn.Conv3d):
     Call it on every rank with the whole input; it returns the whole output. Inside a model that
     ``patch_conv3d`` rewrote, the output stays sharded instead.
 
-    Takes the arguments of ``nn.Conv3d``, and:
+    It takes the arguments of ``nn.Conv3d``, and two more.
+
+    Args:
         dim: ``"width"``, ``"height"`` or ``"depth"``.
         group: A process group or a one-axis ``DeviceMesh``. Default: all ranks.
     """
