@@ -7,6 +7,7 @@ from typing import Any
 
 from surgery._names import unknown
 from surgery.registry.base import Pass
+from surgery.registry.choosing import ChoosingPass
 from surgery.registry.names import lookup, name_of
 from surgery.registry.options import build, check_types
 
@@ -23,7 +24,12 @@ def resolve(items: PassLike | Sequence[PassLike]) -> list[Pass]:
         raise TypeError(f"expected a list of passes, such as ['patch_conv3d'], not {items!r}")
     if not items:
         raise ValueError("the list of passes is empty")
-    return _expand_all(items, ())
+    instances = _expand_all(items, ())
+    if instances[1:] and (chooser := next((x for x in instances if isinstance(x, ChoosingPass)), None)):
+        raise ValueError(
+            f"{name_of(chooser)} chooses the passes, so it stands alone: apply others separately"
+        )
+    return instances
 
 
 def check_together(passes: Sequence[Pass]) -> None:

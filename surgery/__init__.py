@@ -1,10 +1,10 @@
 """Rewrite PyTorch modules so that unmodified models run across several devices."""
 
-from surgery import _pickles, fx, passes, plot  # noqa: F401
+from surgery import _pickles, auto, fx, passes, plot  # noqa: F401
 from surgery.analysis.planning import Hardware, plan
 from surgery.analysis.running import run
 from surgery.analysis.verification.verify import verify
-from surgery.api import apply_passes, parallel_vae_tile, report, undo
+from surgery.api import apply_passes, parallel_vae_tile, undo
 from surgery.checkpoint import empty_weights, load_checkpoint, save_checkpoint
 from surgery.comm.world import init
 from surgery.launch.pool import RankError, RankPool
@@ -14,6 +14,7 @@ from surgery.mesh.topology import Topology
 from surgery.pipeline.runner import pipeline_step, stage_of
 from surgery.recipe import Recipe
 from surgery.registry import Pass, list_passes, register_pass
+from surgery.reporting import report
 from surgery.rewrite.plan import Plan
 from surgery.sharding.attention.foreign import register_attention
 from surgery.sharding.inputs import from_local

@@ -1,7 +1,7 @@
 """Checking that all ranks ask ``apply_passes`` for the same thing, before any of them starts on it."""
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
 from typing import Any
 
@@ -16,18 +16,27 @@ from surgery.comm.group import Ranks
 from surgery.comm.session import Session, first_message_of
 from surgery.comm.simulation import simulation
 from surgery.comm.world import position, settings
-from surgery.mesh.mesh import Mesh
-from surgery.mesh.topology import Topology
+from surgery.mesh.mesh import AXES, Mesh
 from surgery.registry.base import Pass
+from surgery.registry.choosing import Assignment, ChoosingPass
 from surgery.registry.names import name_of
 from surgery.rewrite.matching import Selectors, select
 
 
 @contextmanager
-def same_passes(
-    passes: Mapping[str, Sequence[Pass]], mesh: Mesh | Topology, axes: Collection[str]
-) -> Iterator[Ranks]:
-    """Gives the ranks that have made this call together. Passes that spread nothing need no other rank."""
+def same_passes(assignments: Mapping[str, Assignment], earlier: Mesh | None = None) -> Iterator[Ranks]:
+    """Gives the ranks that have made this call together. Passes that spread nothing need no other rank.
+
+    Args:
+        earlier: The mesh that the models are on already, which stands in for an automatic one.
+    """
+    passes = {path: assignment.passes for path, assignment in assignments.items()}
+    meshes = [assignment.mesh for assignment in assignments.values()]
+    is_common = all(other == meshes[0] for other in meshes)
+    mesh = meshes[0] if is_common else Mesh.of(None)
+    if is_common and earlier is not None and isinstance(mesh, Mesh) and mesh.automatic:
+        mesh = earlier
+    axes = dict.fromkeys(axis for listed in passes.values() for item in listed for axis in _axes(item))
     if not axes or simulation() or (isinstance(mesh, Mesh) and len(mesh.partition(*axes)[0]) == 1):
         yield (position()[0],)
         return
@@ -36,13 +45,18 @@ def same_passes(
     ranks = tuple(sorted(next(part for part in given.partition(*axes) if position()[0] in part)))
     names = {path: list(map(name_of, listed)) for path, listed in passes.items()}
     call = (
-        f"apply_passes({names[''] if [*names] == [''] else names}) on {mesh}"
+        f"apply_passes({names[''] if [*names] == [''] else names}) on "
+        + (str(mesh) if is_common else "; ".join(map(str, meshes)))
         + ", debugging" * settings().debug
     )
     with Session.of(ranks).queue.admitted("apply_passes"):
         with first_message_of("apply_passes", ranks):
             check_equal({"what they call": call}, ranks)
         yield ranks
+
+
+def _axes(instance: Pass) -> Sequence[str]:
+    return AXES if isinstance(instance, ChoosingPass) else instance.axes
 
 
 def check_same_model(

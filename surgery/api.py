@@ -1,8 +1,6 @@
-"""Applying passes, asking what they did, and taking them back."""
+"""Applying passes, and taking them back."""
 
-import copy
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from itertools import permutations
 from typing import Any, TypeVar
@@ -10,20 +8,21 @@ from typing import Any, TypeVar
 from torch import nn
 
 from surgery._callers import record_callers
+from surgery._names import unknown
 from surgery._pass_check import check_same_model, same_passes
 from surgery.comm.group import Ranks
 from surgery.comm.weights import splitting
 from surgery.layers.quantised import SplitQuantised
 from surgery.mesh.automatic import automatic_mesh, collide, extended_mesh
-from surgery.mesh.mesh import Mesh, MeshLike
+from surgery.mesh.mesh import Mesh, MeshLike, is_by_path
 from surgery.mesh.topology import Topology, mesh_for
 from surgery.registry.base import Pass
+from surgery.registry.choosing import Assignment, ChoosingPass, Chosen
 from surgery.registry.compose import PassLike, check_together, resolve
 from surgery.registry.names import name_of
 from surgery.remote import apply_apart
 from surgery.rewrite import history, paths
 from surgery.rewrite.plan import Plan
-from surgery.rewrite.summary import Report
 from surgery.sharding.weights import Split
 
 T = TypeVar("T")
@@ -34,7 +33,7 @@ def apply_passes(
     model: T,
     passes: Passes | Mapping[str, Passes],
     *,
-    mesh: MeshLike | Topology | None = None,
+    mesh: MeshLike | Topology | Mapping[str, Mapping[str, int]] | None = None,
     strict: bool = False,
 ) -> T:
     """Rewrite ``model`` in place, and return it. If anything fails, the model is left as it was.
@@ -42,46 +41,69 @@ def apply_passes(
     Make the same call on every rank. Then call the model as before, on every rank, with the whole input.
 
     Args:
-        model: A module; or, if ``passes`` is a dict, any object that holds modules.
+        model: A module; or, if ``passes`` is ``"auto"`` or a dict, any object that holds modules.
         passes: A list of names, ``(name, options)`` pairs and ``Pass`` instances, applied in order.
-            Or a dict from dotted paths into ``model`` to such lists.
+            Or a dict from dotted paths into ``model`` to such lists. ``"auto"`` chooses them.
         mesh: Sizes by axis, such as ``{"tile": 2, "width": 2}``, a ``Topology``, or a ``DeviceMesh``
-            with named axes. By default the mesh of the passes already on the model, or else the passes
-            share out all ranks.
+            with named axes. Or a dict from the paths in ``passes`` to sizes. By default the mesh of the
+            passes already on the model, or else the passes share out all ranks.
         strict: Raise where the model would otherwise fall back to a slower way, such as a gather.
     """
     by_path = passes if isinstance(passes, Mapping) else {"": passes}
     if not by_path:
         raise ValueError("the dict of passes is empty")
-    targets = {path: _module_at(model, path) for path in by_path}
-    instances = {path: resolve(items) for path, items in by_path.items()}
-    axes = dict.fromkeys(axis for listed in instances.values() for item in listed for axis in item.axes)
-    given = mesh if isinstance(mesh, Topology) else Mesh.of(mesh, axes)
-    with same_passes(instances, _earlier_mesh(targets.values()) if mesh is None else given, axes) as everyone:
-        _apply_all(model, targets, instances, given, strict, everyone)
+    assignments = _assignments(model, {path: resolve(items) for path, items in by_path.items()}, mesh)
+    targets = {path: _module_at(model, path) for path in assignments}
+    with same_passes(assignments, _earlier_mesh(targets.values()) if mesh is None else None) as everyone:
+        _apply_all(model, targets, assignments, strict, everyone)
     history.remember_parts(model, targets)
     return model
+
+
+def _assignments(model: Any, instances: Mapping[str, list[Pass]], mesh: Any) -> dict[str, Assignment]:
+    """By path, the passes and the mesh that the user gave, or that a choosing pass picks."""
+    meshes = _given_meshes(mesh, instances)
+    found: dict[str, Assignment] = {}
+    for path, listed in instances.items():
+        given = {path: Assignment(listed, meshes[path])}
+        if isinstance(chooser := listed[0], ChoosingPass) and len(listed) == 1:
+            with same_passes(given):
+                given = chooser.choose(model, path, meshes[path])
+        found |= {inner: x for inner, x in given.items() if inner == path or inner not in instances}
+    return found
+
+
+def _given_meshes(mesh: Any, instances: Mapping[str, list[Pass]]) -> dict[str, Mesh | Topology]:
+    def axes(*lists: list[Pass]) -> dict[str, None]:
+        return dict.fromkeys(axis for listed in lists for item in listed for axis in item.axes)
+
+    if not is_by_path(mesh):
+        common = mesh if isinstance(mesh, Topology) else Mesh.of(mesh, axes(*instances.values()))
+        return dict.fromkeys(instances, common)
+    for path in mesh.keys() - instances.keys():
+        raise unknown("path", path, instances, " in mesh=, which takes those of the passes")
+    return {path: Mesh.of(mesh.get(path), axes(listed)) for path, listed in instances.items()}
 
 
 def _apply_all(
     model: Any,
     targets: Mapping[str, nn.Module],
-    instances: Mapping[str, list[Pass]],
-    given: Mesh | Topology,
+    assignments: Mapping[str, Assignment],
     strict: bool,
     everyone: Ranks,
 ) -> None:
     steps: list[history.Step] = []
     try:
         for path, target in targets.items():
-            check_together([*(step.applied for step in history.own_steps(target)), *instances[path]])
-            own = _mesh_for(target, instances[path], given)
-            check_same_model(target, instances[path], own, strict, everyone)
+            instances, given = assignments[path]
+            check_together([*(step.applied for step in history.own_steps(target)), *instances])
+            own = _mesh_for(target, instances, given)
+            check_same_model(target, instances, own, strict, everyone)
             apply = partial(_apply, target, mesh=own, strict=strict)
             if own.apart:
-                apply_apart(target, instances[path], own, apply, steps)
+                apply_apart(target, instances, own, apply, steps)
             else:
-                for instance in instances[path]:
+                for instance in instances:
                     steps.append(apply(instance))
         for root in model, *targets.values():
             _check_nesting(root)
@@ -99,22 +121,6 @@ def undo(model: T) -> T:
         steps[-1][1].revert()
     history.forget_parts(model)
     return model
-
-
-def report(model: Any) -> Report:
-    """What the passes on ``model`` matched and skipped, what had to gather, and what stayed whole."""
-    steps = history.all_steps(model)
-    reports = tuple(replace(copy.deepcopy(step.report), target=path) for path, step in steps)
-    spread = {step.model: own for (_, step), own in zip(steps, reports) if _is_spread(step)}
-    for module, own in spread.items():
-        for name, weight in module.named_parameters():
-            if type(weight) is nn.Parameter and not weight.is_meta:
-                own.replicated.note("the weight", weight.shape, weight.dtype, partial(str, name))
-    return Report(reports)
-
-
-def _is_spread(step: history.Step) -> bool:
-    return bool(step.applied.axes) and len(step.mesh.ranks) > 1
 
 
 def parallel_vae_tile(
@@ -141,7 +147,7 @@ def _module_at(root: Any, path: str) -> nn.Module:
         raise TypeError(f"{path!r} is a {type(target).__name__}, not an nn.Module")
     raise TypeError(
         f"a {type(root).__name__} is not an nn.Module. To rewrite a module inside it, "
-        "give the passes by path, as in {'vae': ['patch_conv3d']}"
+        "give the passes by path, as in {'vae': ['patch_conv3d']}, or give 'auto'"
     )
 
 
@@ -199,7 +205,7 @@ def _apply(model: nn.Module, instance: Pass, mesh: Mesh, strict: bool) -> histor
         model, name, mesh, include=instance.include, exclude=instance.exclude, strict=strict, earlier=earlier
     )
     instance.plan(plan)
-    if not plan.edits:
+    if not plan.edits and not isinstance(instance, Chosen):
         details = "".join(f"\n  {line}" for line in plan.report.details())
         raise ValueError(f"{name} matched nothing in {type(model).__name__}{details}")
     with splitting(

@@ -13,9 +13,10 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from surgery import _device as devices
-from surgery.api import apply_passes, report
+from surgery.api import apply_passes
 from surgery.comm.world import init
 from surgery.launch.pool import RankPool
+from surgery.reporting import report
 
 _PASSES = ["patch_conv3d", "vae_tile"]
 _TOLERANCE = 1e-4

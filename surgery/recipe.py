@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from surgery._files import PathLike, parse_json, read_json, replacing
 from surgery._names import unknown
 from surgery.api import Passes, apply_passes
-from surgery.mesh.mesh import AXES, check_sizes
+from surgery.mesh.mesh import AXES, check_sizes, is_by_path
 from surgery.mesh.topology import Topology
 from surgery.registry.base import Pass
 from surgery.registry.compose import check_together, resolve
@@ -36,7 +36,7 @@ class Recipe:
     """
 
     passes: Passes | Mapping[str, Passes]
-    mesh: Mapping[str, int] | Topology | None = None
+    mesh: Mapping[str, int] | Mapping[str, Mapping[str, int]] | Topology | None = None
     strict: bool = False
 
     def __post_init__(self) -> None:
@@ -50,9 +50,8 @@ class Recipe:
         object.__setattr__(self, "passes", pairs if isinstance(self.passes, Mapping) else pairs[""])
 
         if isinstance(self.mesh, Mapping):
-            own_axes = (axis for listed in instances.values() for item in listed for axis in item.axes)
-            check_sizes(self.mesh, (*AXES, *own_axes))
-            object.__setattr__(self, "mesh", dict(self.mesh))
+            axes = [*AXES, *(axis for listed in instances.values() for item in listed for axis in item.axes)]
+            object.__setattr__(self, "mesh", _checked_mesh(self.mesh, axes, instances))
         elif not isinstance(self.mesh, Topology | None):
             raise TypeError(f"the mesh of a recipe is a dict of sizes or a Topology, not {self.mesh!r}")
         if not isinstance(self.strict, bool):
@@ -93,6 +92,16 @@ class Recipe:
             raise ValueError(f"can't use the recipe {path}: {error}") from None
 
 
+def _checked_mesh(mesh: Mapping[str, Any], axes: list[str], paths: Collection[str]) -> dict[str, Any]:
+    if not is_by_path(mesh):
+        check_sizes(mesh, axes)
+        return dict(mesh)
+    _check_keys(mesh, paths, "path in the mesh")
+    for sizes in mesh.values():
+        check_sizes(sizes, axes)
+    return {path: dict(sizes) for path, sizes in mesh.items()}
+
+
 def _from_content(content: Any) -> Recipe:
     if not isinstance(content, dict) or "version" not in content:
         raise ValueError(f'expected an object such as {{"version": {VERSION}, "passes": ["ulysses"]}}')
@@ -112,7 +121,7 @@ def _from_content(content: Any) -> Recipe:
     return Recipe(content["passes"], mesh, content.get("strict", False))
 
 
-def _check_keys(content: dict[str, Any], valid: tuple[str, ...], what: str) -> None:
+def _check_keys(content: Mapping[str, Any], valid: Collection[str], what: str) -> None:
     for key in content:
         if key not in valid:
             raise unknown(what, key, valid)

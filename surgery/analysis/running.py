@@ -1,6 +1,5 @@
 """Running a function from a notebook or a script on several ranks."""
 
-import os
 import pickle
 import warnings
 from collections.abc import Callable
@@ -13,7 +12,7 @@ import torch
 from surgery._device import device_count
 from surgery._torch import OpOverload
 from surgery.launch.pickling import dumps, loads
-from surgery.launch.pool import INHERITED, RankPool, check_count, open_pool
+from surgery.launch.pool import INHERITED, RankPool, check_count, open_pool, threads_for
 from surgery.registry.names import register_pass, registered
 from surgery.sharding.plan import RULES, Rule, set_rule
 
@@ -39,7 +38,7 @@ def run(function: Callable[..., T], *args: Any, world_size: int | None = None) -
     check_count("world_size", world_size)
     if pool and world_size <= pool.size:
         return pool.run(function, *args, world_size=world_size)
-    with RankPool(world_size, threads=max(1, (os.cpu_count() or 1) // world_size)) as pool:
+    with RankPool(world_size, threads=threads_for(world_size)) as pool:
         return pool.run(function, *args)
 
 

@@ -94,6 +94,11 @@ class Mesh:
         return product(self.sizes)
 
 
+def is_by_path(spec: object) -> bool:
+    """Whether ``spec`` gives the sizes of several meshes, each for the module at a path."""
+    return isinstance(spec, Mapping) and bool(spec) and all(isinstance(x, Mapping) for x in spec.values())
+
+
 def spanned(axes: Collection[str]) -> list[str]:
     """The axes that passes with these ``axes`` work on."""
     return list(dict.fromkeys(each for axis in axes for each in (SPATIAL if axis == "width" else [axis])))

@@ -11,7 +11,7 @@ from torch import nn
 
 from surgery.mesh.mesh import Mesh
 from surgery.rewrite.edits import Edit, Replace, Retype
-from surgery.rewrite.paths import join
+from surgery.rewrite.paths import join, modules_in
 from surgery.rewrite.plan import Plan
 from surgery.rewrite.report import PassReport
 
@@ -140,13 +140,6 @@ def _classes(model: nn.Module) -> dict[str, str]:
 
 
 def _parts(root: Any) -> Iterator[tuple[str, nn.Module]]:
-    if isinstance(root, nn.Module):
-        yield "", root
-    else:
-        members = (
-            enumerate(root) if isinstance(root, (list, tuple)) else getattr(root, "__dict__", {}).items()
-        )
-        for name, value in root.items() if isinstance(root, dict) else members:
-            if isinstance(value, nn.Module):
-                yield str(name), value
+    # An object remembers the deeper parts that were rewritten through it. A list or a dict can't.
+    yield from (modules_in(root, depth=1) if hasattr(root, "__dict__") else modules_in(root)).items()
     yield from getattr(root, "__dict__", {}).get(_ATTRIBUTE, UndoLog()).parts.items()

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from surgery._names import unknown
+from surgery._tree import is_closed
 
 
 def join(*parts: str) -> str:
@@ -43,6 +44,29 @@ def resolve_method(root: Any, path: str) -> tuple[Any, str]:
     if name.startswith("__") or not hasattr(owner, "__dict__"):
         raise ValueError(f"{path!r} can't be wrapped on one object; for a module, name its 'forward'")
     return owner, name
+
+
+def modules_in(root: Any, depth: int = 4) -> dict[str, nn.Module]:
+    """The outermost modules within ``depth`` attributes or items of ``root``, each by its shortest path."""
+    found: dict[str, nn.Module] = {}
+    seen, level = {id(root)}, [("", root)]
+    for _ in range(depth + 1):
+        found |= {path: node for path, node in level if isinstance(node, nn.Module)}
+        parents, level = [(path, node) for path, node in level if path not in found], []
+        for path, node in parents:
+            for name, member in _members(node):
+                if id(member) not in seen and (isinstance(member, nn.Module) or not is_closed(type(member))):
+                    seen.add(id(member))
+                    level.append((join(path, name), member))
+    return found
+
+
+def _members(node: Any) -> list[tuple[str, Any]]:
+    """Those that a path can name."""
+    if isinstance(node, (list, tuple)):
+        return [(str(index), item) for index, item in enumerate(node)]
+    members = node.items() if isinstance(node, dict) else getattr(node, "__dict__", {}).items()
+    return [(name, member) for name, member in members if isinstance(name, str) and name and "." not in name]
 
 
 def _names_in(node: Any) -> list[str]:

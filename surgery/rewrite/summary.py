@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 from surgery.display import html
 from surgery.rewrite.rendering import as_html, as_text
@@ -14,6 +15,8 @@ class Report:
     """What matched, what was skipped and why, and which operations had to gather so far."""
 
     passes: tuple[PassReport, ...]
+    #: What ``"auto"`` chose, as a ``Recipe``. None if it was not used, or found nothing to do.
+    recipe: Any = None
 
     @property
     def gathers(self) -> Counter[tuple[str, str]]:

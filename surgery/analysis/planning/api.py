@@ -11,6 +11,8 @@ from surgery.analysis.planning.hardware import Hardware
 from surgery.analysis.planning.search import Search
 from surgery.analysis.planning.simulate import Simulator
 from surgery.api import Passes
+from surgery.registry.base import Pass
+from surgery.registry.choosing import ChoosingPass
 from surgery.registry.compose import resolve
 from surgery.registry.names import name_of
 from surgery.rewrite import history
@@ -54,7 +56,7 @@ def plan(
     if spread := [name_of(step.applied) for _, step in history.all_steps(model) if step.applied.axes]:
         raise ValueError(f"the model is already rewritten by {spread[0]}: call surgery.undo(model) first")
     by_path = passes if isinstance(passes, Mapping) else {"": passes}
-    instances = {path: resolve(items) for path, items in by_path.items()}
+    instances = {path: [_on(hardware, item) for item in resolve(items)] for path, items in by_path.items()}
     flat = [instance for listed in instances.values() for instance in listed]
     layouts = meshes.layouts(world_size, mesh, meshes.axes_of(flat), search=hardware is not None)
     samples = {size: meshes.checked_ranks(ranks, size) for size in layouts}
@@ -70,3 +72,7 @@ def plan(
     candidates = tuple(sorted(search.candidates, key=Candidate.preference))
     refused = {name: str(error) for name, error in search.failures.items()}
     return Forecast(title, hardware, search.alone, candidates, refused)
+
+
+def _on(hardware: Hardware | None, instance: Pass) -> Pass:
+    return instance.on(hardware) if isinstance(instance, ChoosingPass) else instance

@@ -8,7 +8,7 @@ from surgery.analysis.planning.hardware import Hardware
 from surgery.display.units import quantity, seconds
 
 # The model is too rough to tell times apart that are within this factor. Then fewer devices win.
-_TIE = 1.05
+TIE = 1.05
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,7 +32,7 @@ class Comparison:
         """The one to use, which may be ``alone``. None without hardware, or if nothing fits."""
         fitting = [c for c in (self.alone, *self.candidates) if c.estimate and c.estimate.fits]
         least = min((_estimate(c).seconds for c in fitting), default=0.0)
-        tied = (c for c in fitting if _estimate(c).seconds <= _TIE * least)
+        tied = (c for c in fitting if _estimate(c).seconds <= TIE * least)
         return min(tied, key=lambda candidate: candidate.world_size, default=None)
 
     @property

@@ -24,6 +24,10 @@ from surgery.display.units import quantity
 _MOST_REAL_FLOATS, _MOST_REAL_INTEGERS = 1 << 16, 1 << 20
 
 
+class NoValues(RuntimeError):
+    """An operation needs the values of a fake tensor."""
+
+
 @dataclass(eq=False)
 class Allocation:
     """One storage. Later ones have higher numbers."""
@@ -105,13 +109,13 @@ class Ledger:
             self.forget(tensor)
             self.writable(tensor).received = True
 
-    def lacking(self, tensors: Iterable[Tensor], operation: object) -> RuntimeError:
+    def lacking(self, tensors: Iterable[Tensor], operation: object) -> NoValues:
         """The error for an operation that needs the values of fake tensors."""
         if any(allocation and allocation.received for allocation in map(self.allocation_of, tensors)):
-            return RuntimeError(
+            return NoValues(
                 "a pass needs the values that another rank sends, but one rank is played at a time"
             )
-        return RuntimeError(f"{operation} needs the values of a tensor whose shape alone is known")
+        return NoValues(f"{operation} needs the values of a tensor whose shape alone is known")
 
     def writable(self, tensor: Tensor) -> Allocation:
         if (allocation := self.allocation_of(tensor)) is None:

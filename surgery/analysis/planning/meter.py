@@ -15,6 +15,7 @@ from surgery._torch import (
     decompose,
     is_composite,
     returns_an_argument,
+    storage_id,
     written_tensors,
 )
 from surgery._tree import map_operands, map_result, operands
@@ -38,11 +39,15 @@ class Meter(TorchDispatchMode):
     def __init__(self, ledger: Ledger, counts: Counter[str]) -> None:
         super().__init__()
         self.ledger, self.counts = ledger, counts
+        #: The ids of storages. Each leaves the set when an operation first takes it.
+        self.unread: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not _PLAIN.issuperset(types):
             return NotImplemented
         kwargs = kwargs or {}
+        if self.unread:
+            self.unread.difference_update(map(storage_id, operands(args, kwargs)))
         if is_composite(func):
             with self:
                 return decompose(func, args, kwargs)

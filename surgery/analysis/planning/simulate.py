@@ -11,18 +11,20 @@ from torch import Tensor, nn
 
 from surgery import _tree
 from surgery._torch import storage_id
-from surgery._tree import contents, find
+from surgery._tree import find
 from surgery.analysis.call import ModelCall
 from surgery.analysis.planning.costs import RankCost
 from surgery.analysis.planning.fake_model import fake_copy, tensors_in
+from surgery.analysis.planning.guidance import credit_guidance
 from surgery.analysis.planning.host import CallCounter
 from surgery.analysis.planning.memory import Ledger
 from surgery.analysis.planning.meter import Meter, ReadGuard
 from surgery.analysis.planning.repeats import Repeats
-from surgery.api import apply_passes, report
+from surgery.api import apply_passes
 from surgery.comm.simulation import Simulation
 from surgery.mesh.mesh import AXES, Mesh
 from surgery.registry.base import Pass
+from surgery.reporting import report
 from surgery.rewrite import history, paths
 from surgery.rewrite.edits import Wrap
 from surgery.sharding.inputs import Dims, from_local, shard_shape
@@ -55,13 +57,16 @@ class Simulator:
         ledger, counts = Ledger(), Counter[str]()
         model, meter = fake_copy(self.model, self._weights, ledger), Meter(ledger, counts)
         job = Simulation(rank, world_size, counts, ledger.receive, has_values=False)
-        with job.running(), _inference():
+        with job.running(), inference():
             with meter, ReadGuard(ledger):
-                apply_passes(model, self.passes, mesh=mesh)
+                if self.passes:
+                    apply_passes(model, self.passes, mesh=mesh)
                 weight_bytes = _stored_bytes(model)
             self._share_dry_runs(model)
-            for path in self.passes:
-                Repeats(meter, paths.resolve(model, path))
+            credit_guidance(model, meter)
+            for path in self.passes or [""]:
+                for module in paths.modules_in(paths.resolve(model, path)).values():
+                    Repeats(meter, module)
             counts.clear()
             start = ledger.restart_peak()
             args, kwargs = fake_copy((self.call.args, self.call.kwargs), self._inputs, ledger)
@@ -103,7 +108,7 @@ def _with_sharded_input(arguments: Any, dim: Dims, mesh: Mapping[str, int] | Non
 
 
 @contextmanager
-def _inference() -> Iterator[None]:
+def inference() -> Iterator[None]:
     """On the host and without autograd, whatever the caller has set. Its RNG state is put back."""
     on_host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     with on_host, torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -112,7 +117,7 @@ def _inference() -> Iterator[None]:
 
 def _stored_bytes(model: Any) -> int:
     """Of the parameters and buffers. A subclass says with ``to_local`` what this rank keeps of it."""
-    members = [model] if isinstance(model, nn.Module) else find(nn.Module, [v for _, v in contents(model)])
+    members = paths.modules_in(model).values()
     storages = {}
     for tensor in (t for module in members for t in (*module.parameters(), *module.buffers())):
         while (to_local := getattr(tensor, "to_local", None)) is not None:

@@ -16,10 +16,11 @@ from surgery.analysis.verification.culprit import Trace, strays, suspects
 from surgery.analysis.verification.differences import Difference, Tolerance, differences, errors, obstacle
 from surgery.analysis.verification.observation import Mode, Observation, perform, perform_original
 from surgery.analysis.verification.result import Verification
-from surgery.api import Passes, report
+from surgery.api import Passes
 from surgery.comm.group import Group
 from surgery.comm.host import gather_text
 from surgery.mesh.mesh import MeshLike
+from surgery.reporting import report
 from surgery.rewrite.edits import wrapper_of
 from surgery.sharding.layout import Layout
 from surgery.tiling.placement import Placement
