@@ -1,6 +1,7 @@
 """The handshake before a call, and what a set of ranks remembers from one to the next."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial, reduce
@@ -36,7 +37,7 @@ _ADVICE = (
 _MOST_SIGNATURES = 4096
 
 # What holds for all ranks if one says so.
-_WEIGHTS_DUE, _ON_DEVICES, _OFF_MAIN_THREAD, _SEVERAL_THREADS, _BUSY = 1, 2, 4, 8, 16
+_WEIGHTS_DUE, _ON_DEVICES, _OFF_MAIN_THREAD, _SEVERAL_THREADS, _BUSY, _CANCELLED = 1, 2, 4, 8, 16, 32
 
 
 class MethodCall(NamedTuple):
@@ -84,6 +85,10 @@ class Session:
     def begin(self, call: MethodCall) -> AbstractContextManager[None]:
         """Raise on all ranks if their calls differ. Inside the result they have the same RNG state."""
         job, queue, model = settings(), self.queue, self._model(call.owner)
+        if job.alone_in:
+            raise RuntimeError(
+                f"{job.alone_in} runs on one rank, so it can't call {call.name}, which needs all"
+            )
         modules = modules_in([call.owner]) if isinstance(call.owner, nn.Module) else []
         is_repeat = backward_id() != -1 or any(is_capturing(x.device) for x in call.defaults)
         compares = (job.check_values or job.debug) and not is_repeat
@@ -100,6 +105,7 @@ class Session:
             | _OFF_MAIN_THREAD * (thread is not main_thread() and not is_repeat)
             | _SEVERAL_THREADS * queue.has_switched
             | _BUSY * (queue.obstacle is not None)
+            | _CANCELLED * (job.cancelled and not is_repeat and len(self.ranks) == position()[1])
         )
         own = digest(text.encode()), on_host.checksum() ^ digest(modes), model.number, own_flags
         with self._explaining(), first_message_of(call.name, self.ranks):
@@ -117,6 +123,8 @@ class Session:
                 obstacle = max(gather_bytes(Topic.TEXT, (queue.obstacle or "").encode(), self.ranks))
                 raise Disagreement(f"{call.name} was called while {obstacle.decode()}.")
             self.finish()
+            if flags & _CANCELLED:
+                raise CancelledError(f"the request was cancelled before {call.name}")
             if not all_equal(texts):
                 check_equal({"what they call": text}, self.ranks)
             if len(set(numbers) - {0}) > 1:

@@ -24,7 +24,7 @@ from surgery._torch import group_timeout
 from surgery.comm.simulation import simulation
 
 MOST_RANKS = 1 << 17
-_LONGEST_TIMEOUT = timedelta(days=36500)
+LONGEST_TIMEOUT = timedelta(days=36500)
 
 GLOO_ADVICE = (
     "the ranks have met, but gloo can't connect them. It listens on the address of each machine's hostname, "
@@ -45,6 +45,10 @@ class Settings:
     check_values: bool = True
     debug: bool = False
     float32_sums: bool = False
+    #: Once any rank sets it, the next consistency check of the whole job raises ``CancelledError`` on all.
+    cancelled: bool = False
+    #: What this rank is running without the others, which must not wait for them.
+    alone_in: str | None = None
     #: The passes' process groups, by channel and partition.
     own_groups: dict[Any, "dist.ProcessGroup"] = field(default_factory=dict)
     #: Those that were made for the user, by their ranks.
@@ -164,7 +168,7 @@ def _join(
 
 def as_timeout(timeout: object) -> timedelta:
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if not isinstance(seconds, (int, float)) or not 0.001 <= seconds <= _LONGEST_TIMEOUT.total_seconds():
+    if not isinstance(seconds, (int, float)) or not 0.001 <= seconds <= LONGEST_TIMEOUT.total_seconds():
         raise ValueError(f"timeout must be seconds or a timedelta, from 1 ms to 100 years, not {timeout!r}")
     return timedelta(seconds=seconds)
 

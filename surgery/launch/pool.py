@@ -9,10 +9,10 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from functools import partial
-from multiprocessing.connection import Connection, Pipe, wait
+from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -20,8 +20,9 @@ import torch
 
 from surgery._names import by_ranks
 from surgery.comm.world import as_timeout
+from surgery.launch.channel import Message, SocketChannel
 from surgery.launch.pickling import dumps, loads
-from surgery.launch.worker import JobConfig, Reply, adopt
+from surgery.launch.worker import JobConfig, adopt
 
 T = TypeVar("T")
 
@@ -57,9 +58,22 @@ class RankError(RuntimeError):
         return "\n".join(by_ranks(self.failures.items()))
 
 
-class _Worker(NamedTuple):
+class Worker(NamedTuple):
     process: "subprocess.Popen[bytes]"
-    pipe: Connection
+    channel: SocketChannel
+
+    def receive(self) -> Message:
+        """The next message, or a ``fatal`` one that says how the process has died."""
+        try:
+            return self.channel.receive()
+        except ConnectionError:
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(_GRACE_SECONDS)
+        status = self.process.returncode or 0
+        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
+        return Message(
+            "fatal", f"the process died ({cause}){'; out of memory?' * (status == -signal.SIGKILL)}"
+        )
 
 
 class RankPool:
@@ -79,8 +93,8 @@ class RankPool:
         check_count("threads", threads)
         as_timeout(timeout)
         self.size = size
-        self._settings = device, threads, timeout
-        self._workers: list[_Worker] = []
+        self._devices, self._settings = [device] * size, (threads, timeout)
+        self._workers: list[Worker] = []
         self._in_block = False
         weakref.finalize(self, _stop, self._workers, os.getpid())
 
@@ -91,18 +105,10 @@ class RankPool:
         if world_size > self.size:
             raise ValueError(f"this pool runs 1 to {self.size} ranks, not {world_size}")
         task, classes = _pickled(function, args)
-        answers: dict[int, Reply] = {}
+        answers: dict[int, Message] = {}
         with tempfile.TemporaryDirectory() as folder:
-            job = JobConfig(
-                world_size, f"file://{Path(folder, 'store')}", *self._settings, os.getcwd(), sys.path
-            )
             try:
-                workers = self._started(world_size)
-                for worker in workers:
-                    with suppress(ConnectionError):  # its death is reported with the answers
-                        worker.pipe.send(job)
-                        worker.pipe.send_bytes(task)
-                answers = _collect(workers)
+                answers = _collect(self._begin(task, self._devices[:world_size], folder))
             finally:
                 if len(answers) < world_size or any(answer.kind == "fatal" for answer in answers.values()):
                     _stop(self._workers, os.getpid())  # the others may be stuck in a collective
@@ -140,21 +146,64 @@ class RankPool:
     def __reduce__(self) -> Any:
         raise TypeError("a RankPool belongs to the process that made it")
 
-    def _started(self, count: int) -> list[_Worker]:
+    def _begin(
+        self, task: bytearray, devices: Sequence[str | None], folder: str, files: Sequence[int] = ()
+    ) -> list[Worker]:
+        """Give ``task`` to a rank on each device. They meet in ``folder``, and new ones inherit ``files``."""
+        workers, address = self._started(len(devices), files), f"file://{Path(folder, 'store')}"
+        for worker, device in zip(workers, devices):
+            job = JobConfig(len(devices), address, device, *self._settings, os.getcwd(), sys.path)
+            with suppress(ConnectionError):  # its death is reported with the answers
+                worker.channel.send(Message("job", job, [task]))
+        return workers
+
+    def _started(self, count: int, files: Sequence[int]) -> list[Worker]:
         if any(worker.process.poll() is not None for worker in self._workers):
             _stop(self._workers, os.getpid())
         for rank in range(len(self._workers), count):
-            ours, theirs = Pipe()
-            with theirs:
+            ours, theirs = SocketChannel.pair()
+            with closing(theirs):
                 process = subprocess.Popen(
                     [sys.executable, "-c", _BOOTSTRAP, str(rank), str(theirs.fileno()), *map(str, sys.path)],
                     stdin=subprocess.DEVNULL,
-                    stdout=2,  # what Python prints comes through the pipe; the rest is native libraries' logs
-                    pass_fds=[theirs.fileno()],
+                    stdout=2,  # what Python prints comes as messages; the rest is native libraries' logs
+                    pass_fds=[theirs.fileno(), *files],
                     start_new_session=True,  # out of reach of an interrupt that is meant for other work
                 )
-                self._workers.append(_Worker(process, ours))
+                self._workers.append(Worker(process, ours))
         return self._workers[:count]
+
+
+class Resident:
+    """Ranks of their own that run ``function(*args)`` until ``close()``, one on each of ``devices``.
+
+    The function talks to this process through ``worker.take_over``. It can use the descriptors in ``files``.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        *args: Any,
+        devices: Sequence[str],
+        timeout: float,
+        files: Sequence[int],
+    ) -> None:
+        self._pool = RankPool(len(devices), threads=threads_for(len(devices)), timeout=timeout)
+        self._folder = tempfile.TemporaryDirectory()
+        try:
+            self.workers = self._pool._begin(_pickled(function, args)[0], devices, self._folder.name, files)
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        self._pool.close()
+        self._folder.cleanup()
+
+
+def threads_for(world_size: int) -> int:
+    """Each rank's share of this machine's cores."""
+    return max(1, (os.cpu_count() or 1) // world_size)
 
 
 def open_pool() -> RankPool | None:
@@ -169,7 +218,7 @@ def check_count(name: str, count: object, most: int = _MOST) -> None:
         raise ValueError(f"{name} may be at most {most}, not {count}")
 
 
-def _pickled(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[bytes, list[type]]:
+def _pickled(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[bytearray, list[type]]:
     """The call, with what it should find as it is here."""
     if not callable(function):
         raise TypeError(f"expected a function to call on each rank, not {type(function).__name__}")
@@ -177,23 +226,26 @@ def _pickled(function: Callable[..., Any], args: tuple[Any, ...]) -> tuple[bytes
     state = torch.initial_seed(), torch.get_rng_state(), torch.is_grad_enabled(), torch.get_default_dtype()
     setup = [*(capture() for capture in INHERITED), partial(adopt, cells, *state)]
     try:
-        return dumps((setup, function, args))
+        data, classes = dumps((setup, function, args))
     except (TypeError, RuntimeError, pickle.PicklingError) as error:
         raise TypeError(
             f"the function, its arguments or a variable that it uses can't be sent to the ranks: {error}"
         ) from error
+    return bytearray(data), classes
 
 
-def _collect(workers: list[_Worker]) -> dict[int, Reply]:
+def _collect(workers: list[Worker]) -> dict[int, Message]:
     """The answers by rank, in the order of their arrival. After a failure, some may be missing."""
-    answers: dict[int, Reply] = {}
+    answers: dict[int, Message] = {}
     deadline = None
-    while waiting := {worker.pipe: rank for rank, worker in enumerate(workers) if rank not in answers}:
+    while waiting := {
+        worker.channel.fileno(): rank for rank, worker in enumerate(workers) if rank not in answers
+    }:
         if deadline is not None and time.monotonic() > deadline:
             break
         ready = wait(list(waiting), None if deadline is None else deadline - time.monotonic())
-        for rank in (rank for pipe, rank in waiting.items() if pipe in ready):
-            message = _receive(workers[rank])
+        for rank in (rank for descriptor, rank in waiting.items() if descriptor in ready):
+            message = workers[rank].receive()
             if message.kind in ("stdout", "stderr"):
                 print(message.content, end="", file=getattr(sys, message.kind), flush=True)
                 continue
@@ -203,19 +255,7 @@ def _collect(workers: list[_Worker]) -> dict[int, Reply]:
     return answers
 
 
-def _receive(worker: _Worker) -> Reply:
-    try:
-        message: Reply = worker.pipe.recv()
-    except (EOFError, OSError):
-        with suppress(subprocess.TimeoutExpired):
-            worker.process.wait(_GRACE_SECONDS)
-        status = worker.process.returncode or 0
-        cause = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-        return Reply("fatal", f"the process died ({cause}){'; out of memory?' * (status == -signal.SIGKILL)}")
-    return message
-
-
-def _stop(workers: list[_Worker], owner: int) -> None:
+def _stop(workers: list[Worker], owner: int) -> None:
     """End the workers and whatever they started. A fork of their owner, as it exits, leaves them be."""
     if os.getpid() != owner:
         return
@@ -223,6 +263,6 @@ def _stop(workers: list[_Worker], owner: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(process.pid, signal.SIGKILL)
     while workers:
-        process, pipe = workers.pop()
+        process, channel = workers.pop()
         process.wait()
-        pipe.close()
+        channel.hang_up()

@@ -13,17 +13,17 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any, Literal, NamedTuple
 
 import torch
 
 from surgery.comm.world import init, leave
+from surgery.launch.channel import Message, SocketChannel
 from surgery.launch.pickling import dumps, loads
 
 
 class JobConfig(NamedTuple):
-    """What a rank needs before it can unpickle the call, which follows."""
+    """What a rank needs before it can unpickle the call, which is the message's buffer."""
 
     world_size: int
     address: str
@@ -34,20 +34,14 @@ class JobConfig(NamedTuple):
     path: list[str]
 
 
-class Reply(NamedTuple):
-    """A pickled result, or text. After a ``fatal`` error the process is of no further use."""
-
-    kind: Literal["result", "error", "fatal", "stdout", "stderr"]
-    content: Any
-
-
 class _Forwarded(io.TextIOBase):
     """A stream whose lines appear in the caller's, be that a terminal, a notebook or a test's capture."""
 
     encoding = "utf-8"
 
-    def __init__(self, kind: Literal["stdout", "stderr"], send: Callable[[Reply], None]) -> None:
+    def __init__(self, kind: Literal["stdout", "stderr"], send: Callable[[Message], None]) -> None:
         self._kind, self._send, self._pending = kind, send, ""
+        self.is_muted = False
 
     def write(self, text: str) -> int:
         self._pending += text
@@ -57,41 +51,59 @@ class _Forwarded(io.TextIOBase):
 
     def flush(self) -> None:
         text, self._pending = self._pending, ""
-        if text:
-            self._send(Reply(self._kind, text))
+        if text and not self.is_muted:
+            self._send(Message(self._kind, text))
 
     def fileno(self) -> int:
         return 2
 
 
-def serve() -> None:
-    """Answer jobs until the pool ends. The command line has the rank and the pipe's descriptor."""
-    rank, pipe, me = int(sys.argv[1]), Connection(int(sys.argv[2])), os.getpid()
-    lock = threading.RLock()
+class _Process:
+    """What a job can reach of the worker that runs it."""
 
-    def send(message: Reply) -> None:
+    channel: SocketChannel
+    streams: tuple[_Forwarded, ...]
+
+
+def take_over(muted: bool) -> SocketChannel:
+    """The channel to the pool's owner, for a job that never returns. If ``muted``, it prints nothing."""
+    for stream in _Process.streams:
+        stream.is_muted = muted
+    return _Process.channel
+
+
+def serve() -> None:
+    """Answer jobs until the pool ends. The command line has the rank and the channel's descriptor.
+
+    An answer is a pickled ``result``, or the text of an ``error``, or of a ``fatal`` one, after which the
+    process is of no further use. Before it may come text for ``stdout`` and ``stderr``.
+    """
+    rank, me = int(sys.argv[1]), os.getpid()
+    channel = _Process.channel = SocketChannel(socket.socket(fileno=int(sys.argv[2])))
+
+    def send(message: Message) -> None:
         if os.getpid() != me:  # a fork, such as a data loader's worker
             os.write(2, message.content.encode(errors="replace"))
             return
-        with lock:
-            pipe.send(message)
+        channel.send(message)
 
     del sys.argv[1:]
     # gloo's thread spins on a lock of the thread that it has just preempted. Batch threads don't preempt.
     with suppress(AttributeError, OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    os.set_inheritable(pipe.fileno(), False)
+    os.set_inheritable(channel.fileno(), False)
     threading.Thread(target=_end_with, args=(os.getppid(),), daemon=True).start()
     if loopback := next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), None):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
-    streams = sys.stdout, sys.stderr = _Forwarded("stdout", send), _Forwarded("stderr", send)
+    _Process.streams = sys.stdout, sys.stderr = _Forwarded("stdout", send), _Forwarded("stderr", send)
     while True:
         try:
-            answer = _answer(rank, pipe.recv(), [pipe.recv_bytes()])
-            for stream in streams:
+            _, job, task = channel.receive()
+            answer = _answer(rank, job, task)
+            for stream in _Process.streams:
                 stream.flush()
             send(answer)
-        except (EOFError, OSError):
+        except OSError:
             os.killpg(0, signal.SIGKILL)
 
 
@@ -104,7 +116,7 @@ def adopt(cells: dict[str, Any], seed: int, rng_state: torch.Tensor, grad: bool,
     torch.set_default_dtype(dtype)
 
 
-def _answer(rank: int, job: JobConfig, task: list[bytes]) -> Reply:
+def _answer(rank: int, job: JobConfig, task: Any) -> Message:
     """``task`` is emptied, so that a model is not held a second time as bytes."""
     try:
         leave()  # only now, when every rank has finished the last job
@@ -118,11 +130,11 @@ def _answer(rank: int, job: JobConfig, task: list[bytes]) -> Reply:
         (setup, function, args), classes = loads(task.pop(), device=device)
         for step in setup:
             step()
-        return Reply("result", _pickled(function(*args), classes))
+        return Message("result", _pickled(function(*args), classes))
     except BaseException as error:
         frames = error.__traceback__ and (error.__traceback__.tb_next or error.__traceback__)
         text = "".join(traceback.format_exception(type(error), error, frames))
-        return Reply("fatal" if isinstance(error, torch.AcceleratorError) else "error", text)
+        return Message("fatal" if isinstance(error, torch.AcceleratorError) else "error", text)
 
 
 def _pickled(result: Any, classes: list[type]) -> bytes:
