@@ -148,6 +148,12 @@ def decompose(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return op._op_dk(_COMPOSITE, *args, **kwargs)
 
 
+def overload_of(function: Any) -> OpOverload | None:
+    """The operator behind one, behind a packet of them, or behind what ``custom_op`` returns."""
+    found = (function, getattr(function, "default", None), getattr(function, "_opoverload", None))
+    return next((each for each in found if isinstance(each, OpOverload)), None)
+
+
 def named_arguments(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments of a call by their names in the schema, defaults included."""
     schema = op._schema.arguments

@@ -1,7 +1,7 @@
 """What a sharded tensor knows of the model that it travels through."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
@@ -78,9 +78,12 @@ class Context:
 
     #: A compiled graph can hold a number, but no object.
     by_id: ClassVar["WeakValueDictionary[int, Context]"] = WeakValueDictionary()
+    #: Each is called when a context is made, and so before any tensor of it is sharded.
+    preparations: ClassVar[list[Callable[[], object]]] = [guard_data_assignment]
 
     def __new__(cls, *_: Any, **__: Any) -> "Context":
-        guard_data_assignment()
+        for prepare in cls.preparations:
+            prepare()
         self = super().__new__(cls)
         cls.by_id[id(self)] = self
         self.specs, self.plans, self._paths = WeakValueDictionary(), {}, WeakKeyDictionary()

@@ -12,8 +12,8 @@ from surgery._tree import map_result
 from surgery.comm.group import Group
 from surgery.comm.intervals import Interval
 from surgery.local.idle import nonempty
-from surgery.sharding.attention.foreign import attend_on_tokens, leader_of
 from surgery.sharding.attention.reshard import attention_like
+from surgery.sharding.attention.tokens import attend_on_tokens, leader_of
 from surgery.sharding.layout import Layout
 from surgery.sharding.subclass import ShardedTensor
 from surgery.sharding.tensor import local_shard, replicated, settled, wrap

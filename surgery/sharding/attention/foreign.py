@@ -1,21 +1,19 @@
 """Attention kernels other than torch's own."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from functools import lru_cache, partial, wraps
+from collections.abc import Callable
+from functools import lru_cache, wraps
 from typing import Any
 
 from torch import Tensor
 
-from surgery._meta import Geometry
-from surgery._torch import OpOverload, named_arguments
-from surgery._torch.compiler import uncompiled
-from surgery._tree import map_operands, operands
-from surgery.sharding.attention.reshard import Reshard, Tokens, attention_like, token_layout
-from surgery.sharding.attention.ulysses import attend_by_heads
+from surgery._torch import named_arguments, overload_of
+from surgery._torch.compiler import only_inlined, uncompiled
+from surgery._tree import operands
+from surgery.sharding.attention.calls import HEADS, KEY_HEADS, KEYS, QUERIES, AttentionCall, attend
+from surgery.sharding.fallback import context_of
 from surgery.sharding.plan import SUBSTITUTES
-from surgery.sharding.subclass import DistributedTensor, ShardedTensor
-from surgery.sharding.tensor import full_tensor, local_shard, replicated, settled, wrap
+from surgery.sharding.subclass import DistributedTensor
 
 
 def register_attention(
@@ -41,74 +39,75 @@ def register_attention(
     if sequence_dim == heads_dim:
         raise ValueError(f"sequence_dim and heads_dim are both {heads_dim}")
 
-    def to_last(tensor: Tensor) -> Tensor:
-        return tensor.movedim((heads_dim, sequence_dim), (-3, -2))
+    name = getattr(kernel, "__name__", type(kernel).__name__)
 
-    def from_last(tensor: Tensor) -> Tensor:
-        return tensor.movedim((-3, -2), (heads_dim, sequence_dim))
+    def dims(x: Tensor, heads: str, tokens: str) -> str:
+        letters = ["."] * len(x.shape)
+        letters[heads_dim], letters[sequence_dim] = heads, tokens
+        return "".join(letters)
 
-    @wraps(kernel, updated=())
-    def attend(*args: Any, **kwargs: Any) -> Any:
-        spread = next((t for t in operands(args, kwargs) if isinstance(t, DistributedTensor)), None)
-        return kernel(*args, **kwargs) if spread is None else attend_sharded(spread, args, kwargs)
+    def on_shards(*args: Any, **kwargs: Any) -> Any:
+        context, names = (
+            context_of(args, kwargs),
+            _first_parameters(kernel)[len(args) :] if len(args) < 3 else [],
+        )
+        args = (*args, *(kwargs.pop(name, None) for name in names))
+        if len(args) < 3 or not all(isinstance(tensor, Tensor) for tensor in args[:3]):
+            raise context.error(f"{name} needs query, key and value as its first arguments")
+        query, key, value = args[:3]
+
+        def call(heads: range, query: Tensor, key: Tensor, value: Tensor, **rest: Any) -> Any:
+            values = list(rest.values())
+            given, named = values[: len(args) - 3], dict(zip(kwargs, values[len(args) - 3 :]))
+            if on_heads is None:
+                return kernel(query, key, value, *given, **named)
+            return on_heads(slice(heads.start, heads.stop), query, key, value, *given, **named)
+
+        rest = {f"argument {index}": x for index, x in enumerate([*args[3:], *kwargs.values()], 3)}
+        arguments = dict(heads=range(query.shape[heads_dim]), query=query, key=key, value=value, **rest)
+        of_query = dims(query, HEADS, QUERIES)
+        tensors = {
+            "query": of_query,
+            "key": dims(key, KEY_HEADS, KEYS),
+            "value": dims(value, KEY_HEADS, KEYS),
+        }
+        options = {"heads": HEADS} | dict.fromkeys(rest, "")
+        return attend(AttentionCall(name, call, arguments, tensors, [of_query], options))
+
+    return substitute(kernel, on_shards)
+
+
+def substitute(kernel: Callable[..., Any], on_shards: Callable[..., Any]) -> Callable[..., Any]:
+    """``kernel``, except that ``on_shards`` takes the calls that have a distributed argument.
+
+    If it is an operator, torch hands such calls of the operator itself to ``on_shards`` too.
+    """
 
     @uncompiled
-    def attend_sharded(spread: DistributedTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        names = _first_parameters(kernel)[len(args) :] if len(args) < 3 else []
-        args = (*args, *map(kwargs.get, names))
-        kwargs = {name: value for name, value in kwargs.items() if name not in names}
-        if len(args) < 3 or not all(isinstance(tensor, Tensor) for tensor in args[:3]):
-            raise spread.context.error(f"{attend.__name__} needs query, key and value as its first arguments")
-        tensors = [to_last(settled(x)) for x in args[:3]]
-        if (leader := leader_of(tensors)) is None:
-            args, kwargs = map_operands(full_tensor, args, kwargs)
-            return kernel(*args, **kwargs)
-        rest, options = map_operands(partial(replicated, group=leader.group), args[3:], kwargs)
-        result = None
+    def call_on_shards(*args: Any, **kwargs: Any) -> Any:
+        return on_shards(*args, **kwargs)
 
-        def run(heads: slice, *tensors: Tensor) -> Tensor:
-            nonlocal result
-            function = kernel if on_heads is None else partial(on_heads, heads)
-            result = function(*map(from_last, tensors), *rest, **options)
-            return to_last(result if isinstance(result, Tensor) else result[0])
+    @only_inlined
+    @wraps(kernel, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        for tensor in operands(args, kwargs):
+            if isinstance(tensor, DistributedTensor):
+                return call_on_shards(*args, **kwargs)
+        return kernel(*args, **kwargs)
 
-        out = from_last(attend_on_tokens(run, leader, tensors))
-        return (out, *[None] * (len(result) - 1)) if isinstance(result, (tuple, list)) else out
-
-    SUBSTITUTES[kernel] = attend
-    return attend
-
-
-def leader_of(tensors: Sequence[Tensor]) -> ShardedTensor | None:
-    """The first of those that are sharded at the outermost level."""
-    sharded = (x for x in tensors if isinstance(x, ShardedTensor))
-    return max(sharded, key=lambda x: x.group.level, default=None)
-
-
-def attend_on_tokens(
-    kernel: Callable[..., Tensor], leader: ShardedTensor, tensors: Sequence[Tensor]
-) -> Tensor:
-    """Call ``kernel(heads, query, key, value)`` on all tokens of this rank's even share of the heads.
-
-    The tensors' last dims are heads, tokens and features. The result is sharded along its tokens.
-    """
-    group, geometries = leader.group, list(map(Geometry.of, tensors))
-    own = [x.spec.layout if isinstance(x, ShardedTensor) else None for x in tensors]
-    layouts = [token_layout(own[index], tensors[index].shape, group) for index in (0, 1, 1)]
-    tokens = [Tokens(geometry, layout.spans) for geometry, layout in zip(geometries, layouts)]
-    reshard = Reshard.of((tuple(range(group.size)),), group.rank, *tokens, False, False)
-    start, stop = reshard.share.heads
-    heads = slice(start, stop) if start < stop else slice(0, 1)  # an idle rank runs one head of zeros
-    shards = map(full_tensor, map(local_shard, tensors, layouts))
-    local = attend_by_heads(reshard, group, partial(kernel, heads), *shards)
-    return wrap(local, layouts[0], attention_like(geometries[0], local.size(-1)), leader.context)
+    SUBSTITUTES[kernel] = call
+    if (overload := overload_of(kernel)) is not None:
+        SUBSTITUTES[overload] = call
+        if overload.overloadpacket.overloads() == ["default"]:
+            SUBSTITUTES[overload.overloadpacket] = call
+    return call
 
 
 @lru_cache(maxsize=64)
 def _first_parameters(kernel: Callable[..., Any]) -> list[str]:
     """The names of query, key and value. There are none if the kernel has no signature."""
-    if isinstance(op := getattr(kernel, "default", kernel), OpOverload):
-        return list(named_arguments(op, (), {}))[:3]
+    if (overload := overload_of(kernel)) is not None:
+        return list(named_arguments(overload, (), {}))[:3]
     try:
         return list(inspect.signature(kernel).parameters)[:3]
     except ValueError:

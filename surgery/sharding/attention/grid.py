@@ -50,10 +50,20 @@ def shares(
     for position, row in enumerate(rows):
         row_queries, row_keys = (_tokens(rows, position, held, causal) for held in (queries, keys))
         for rank, (own, part, parts) in zip(row, _head_shares(heads, len(row), split_queries)):
-            used = (own[0] // group_size, -(-own[1] // group_size)) if own[0] < own[1] else (0, 0)
             own_queries = merged(even_intervals(span, parts)[part] for span in row_queries)
-            found[rank] = Share(own, used, own_queries, row_keys)
+            found[rank] = Share(own, key_heads_of(own, group_size), own_queries, row_keys)
     return [found[rank] for rank in range(len(found))]
+
+
+def key_heads_of(heads: Interval, group_size: int) -> Interval:
+    """Those that serve ``heads``, if each serves ``group_size`` of them."""
+    return (heads[0] // group_size, -(-heads[1] // group_size)) if heads[0] < heads[1] else (0, 0)
+
+
+def has_whole_groups(heads: Interval, group_size: int) -> bool:
+    """Whether each of the key heads of ``heads`` serves equally many of them, as the kernels assume."""
+    start, stop = heads
+    return start % group_size == stop % group_size == 0 or start // group_size == (stop - 1) // group_size
 
 
 def _tokens(rows: Rows, position: int, held: _Held, causal: bool) -> Spans:

@@ -14,7 +14,7 @@ from surgery.comm.intervals import Interval, Spans, merged
 from surgery.comm.redistribute import move, redistribute, schedule_for
 from surgery.comm.route import Method, Route
 from surgery.comm.schedule import Schedule, Transfer
-from surgery.sharding.attention.grid import Rows, Share, shares
+from surgery.sharding.attention.grid import Rows, Share, has_whole_groups, shares
 from surgery.sharding.layout import Layout
 
 
@@ -23,6 +23,8 @@ class Tokens(NamedTuple):
 
     geometry: Geometry
     spans: tuple[Spans, ...]
+    #: The spans are those of one period. Only one row of ranks can take several, and with no mask.
+    periods: int = 1
 
 
 def token_layout(own: Layout | None, shape: Sequence[int], group: Group) -> Layout:
@@ -84,9 +86,7 @@ class Reshard:
 
     @property
     def has_whole_groups(self) -> bool:
-        """Whether each of this rank's key heads serves equally many heads, as the kernels assume."""
-        (start, stop), group_size = self.share.heads, self.heads // self.key_heads
-        return start % group_size == stop % group_size == 0 or start // group_size == (stop - 1) // group_size
+        return has_whole_groups(self.share.heads, self.heads // self.key_heads)
 
 
 def attention_like(query: Geometry, features: int) -> Tensor:
@@ -103,4 +103,4 @@ def _route(x: Tokens, wanted: list[tuple[Interval, Spans]]) -> Route:
     ndim, all_heads = len(x.geometry.shape), ((0, x.geometry.shape[-3]),)
     have = {rank: (all_heads, spans) for rank, spans in enumerate(x.spans)}
     want = {rank: (merged([heads]), tokens) for rank, (heads, tokens) in enumerate(wanted)}
-    return Route(Method.ALL_TO_ALL, (ndim - 3, ndim - 2), (1, 1), have, want)
+    return Route(Method.ALL_TO_ALL, (ndim - 3, ndim - 2), (1, x.periods), have, want)
