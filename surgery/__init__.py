@@ -1,6 +1,6 @@
 """Rewrite PyTorch modules so that unmodified models run across several devices."""
 
-from surgery import _pickles, auto, fx, passes, plot  # noqa: F401
+from surgery import _pickles, auto, fx, integrations, passes, plot  # noqa: F401
 from surgery.analysis.planning import Hardware, plan
 from surgery.analysis.running import run
 from surgery.analysis.verification.verify import verify
@@ -16,6 +16,7 @@ from surgery.recipe import Recipe
 from surgery.registry import Pass, list_passes, register_pass
 from surgery.reporting import report
 from surgery.rewrite.plan import Plan
+from surgery.serving.parallel import parallelize
 from surgery.sharding.attention.foreign import register_attention
 from surgery.sharding.inputs import from_local
 
@@ -40,6 +41,7 @@ __all__ = [
     "list_passes",
     "load_checkpoint",
     "parallel_vae_tile",
+    "parallelize",
     "passes",
     "pipeline_step",
     "plan",

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
@@ -20,7 +20,9 @@ def report(model: Any) -> Report:
 
     After ``"auto"`` it also says what that chose and why, and its ``recipe`` repeats the choice.
     """
-    steps = history.all_steps(model)
+    if hasattr(type(model), "_surgery_query"):  # it comes from parallelize, and the model is on the ranks
+        return cast(Report, model._surgery_query(report))
+    steps = sorted(history.all_steps(model), key=lambda item: not isinstance(item[1].applied, Chosen))
     reports = tuple(replace(copy.deepcopy(step.report), target=path) for path, step in steps)
     spread = {step.model: own for (_, step), own in zip(steps, reports) if _is_spread(step)}
     for module, own in spread.items():

@@ -125,6 +125,11 @@ def finish_check(name: str, group: Group, owner: Any) -> None:
         session.finish()
 
 
+def is_in_call() -> bool:
+    """Whether this thread is inside a call of a module that is spread over several ranks."""
+    return _open.get() is not None
+
+
 def one_thread(name: str, group: Group, owner: Any) -> AbstractContextManager[None]:
     """Keep other threads' calls waiting, for work that begins before its consistency check or has none."""
     if group.size == 1 or not has_peers() or _open.get() is not None:

@@ -49,6 +49,8 @@ class Settings:
     cancelled: bool = False
     #: What this rank is running without the others, which must not wait for them.
     alone_in: str | None = None
+    #: Whether ``parallelize`` has taken the job's ranks.
+    has_served: bool = False
     #: The passes' process groups, by channel and partition.
     own_groups: dict[Any, "dist.ProcessGroup"] = field(default_factory=dict)
     #: Those that were made for the user, by their ranks.
@@ -221,6 +223,11 @@ def join_if_launched() -> None:
     """Join the job that a launcher started, unless the user already has."""
     if not simulation() and not is_joined() and _setting(None, "WORLD_SIZE", 1) > 1:
         init()
+
+
+def launched_size() -> int:
+    """The number of ranks in this process's job, also before it has joined that."""
+    return position()[1] if is_joined() else _setting(None, "WORLD_SIZE", 1)
 
 
 def leave() -> None:

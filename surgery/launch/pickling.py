@@ -9,12 +9,14 @@ Given ``buffers``, a pickle holds no values of plain tensors. Each is copied onc
 """
 
 import dataclasses
+import importlib
 import io
 import marshal
 import pickle
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
@@ -78,6 +80,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle drops the file name, which tracebacks need
             return marshal.loads, (marshal.dumps(value),)
+        if type(value) is not ModuleType and isinstance(value, ModuleType) and value.__name__ in sys.modules:
+            return importlib.import_module, (value.__name__,)  # such as torch.backends.cudnn
         if value is dataclasses.MISSING:  # it is compared by identity
             return getattr, (dataclasses, "MISSING")
         if self._buffers is not None and type(value) is torch.Generator:
