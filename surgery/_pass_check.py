@@ -18,7 +18,7 @@ from surgery.comm.simulation import simulation
 from surgery.comm.world import position, settings
 from surgery.mesh.mesh import AXES, Mesh
 from surgery.registry.base import Pass
-from surgery.registry.choosing import Assignment, ChoosingPass
+from surgery.registry.choosing import Assignment, ChoosingPass, Chosen
 from surgery.registry.names import name_of
 from surgery.rewrite.matching import Selectors, select
 
@@ -43,7 +43,9 @@ def same_passes(assignments: Mapping[str, Assignment], earlier: Mesh | None = No
     # A DeviceMesh has its process groups already, so the ranks along its other axes need not take part.
     given = mesh if isinstance(mesh, Mesh) and mesh.given_groups else Mesh.of(None)
     ranks = tuple(sorted(next(part for part in given.partition(*axes) if position()[0] in part)))
-    names = {path: list(map(name_of, listed)) for path, listed in passes.items()}
+    names = {
+        path: [name_of(x) for x in listed if not isinstance(x, Chosen)] for path, listed in passes.items()
+    }
     call = (
         f"apply_passes({names[''] if [*names] == [''] else names}) on "
         + (str(mesh) if is_common else "; ".join(map(str, meshes)))

@@ -76,7 +76,7 @@ def check_passes(model, passes, *inputs, method="forward", kwargs=None, toleranc
 
 
 class Flops(TorchDispatchMode):
-    """Counts the convolution and matmul arithmetic that this rank really does."""
+    """Counts the convolution, matmul and attention arithmetic that this rank really does."""
 
     total = 0
 
@@ -84,7 +84,9 @@ class Flops(TorchDispatchMode):
         if set(types) - {torch.Tensor, torch.nn.Parameter}:
             return NotImplemented
         out = func(*args, **(kwargs or {}))
-        if func.overloadpacket in flop_registry:
+        if func.overloadpacket is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu:
+            self.total += 4 * args[0].numel() * args[1].size(-2)
+        elif func.overloadpacket in flop_registry:
             self.total += flop_registry[func.overloadpacket](*args, **(kwargs or {}), out_val=out)
         return out
 

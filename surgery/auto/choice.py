@@ -91,9 +91,8 @@ class Choice:
     def fit(self) -> None:
         """Split weights until the rest leave room for the activations."""
         memory = self._hardware.memory
-        unknown = any(each.sizes and c not in self._activation_bytes for c, each in self.strategies.items())
-        reserve = max([*self._activation_bytes.values(), _FOR_ACTIVATIONS * memory * unknown])
-        room = f"{quantity(memory, 'B')}, with {quantity(reserve, 'B')} kept for activations"
+        reserve = self._activation_reserve()
+        room = f"{quantity(memory, 'B')}, of which activations need about {quantity(reserve, 'B')}"
         resident = {
             c: each
             for c, each in self.strategies.items()
@@ -105,7 +104,7 @@ class Choice:
             if leaner.weight_shards > self.strategies[component].weight_shards:
                 self.strategies[component] = leaner
                 self.details[component].append(
-                    f"its weights are split: each rank would store {quantity(stored, 'B')} of its {room}"
+                    f"its weights are split, since a rank would else store {quantity(stored, 'B')} in {room}"
                 )
         if (stored := self._stored_bytes()) + reserve > memory:
             warnings.warn(
@@ -119,7 +118,14 @@ class Choice:
         if not strategy.sizes:
             return f"{what}, left whole on every rank: {strategy.why}", *self.details[component]
         whole = ["its weights stay whole on every rank"] * (strategy.weight_shards == 1)
-        return f"{what}; {strategy} {strategy.why}", *self.details[component], *whole
+        return f"{what}. It gets {strategy}, which {strategy.why}", *self.details[component], *whole
+
+    def _activation_reserve(self) -> float:
+        """The planned peak. A share of the memory stands in for what was not planned, but for a prompt."""
+        planned = self._activation_bytes
+        others = (c for c, strategy in self.strategies.items() if strategy.sizes and c not in planned)
+        is_open = not planned or any(not component.reads_tokens for component in others)
+        return max([*planned.values(), _FOR_ACTIVATIONS * self._hardware.memory * is_open])
 
     def _stored_bytes(self) -> int:
         return self._weight_bytes - bytes_saved(self.strategies)

@@ -22,7 +22,7 @@ from surgery.rewrite.paths import join, modules_in
 
 # A convolution over an image uses each weight at far more positions than a transformer has tokens.
 _POSITIONS_FOR_EACH_TOKEN = 50
-_HEAD_COUNT = re.compile(r"(?!.*(kv|key)).*heads?")
+_HEAD_COUNT = re.compile(r"(?!.*(kv|key|dim|size)).*heads?")
 _TOKEN_ARGUMENT = re.compile(r".*(ids|idx|tokens|text)")
 
 

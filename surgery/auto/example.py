@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from surgery import _tree
@@ -129,7 +130,7 @@ class _Recorder:
         """As ``plan`` takes them: a tensor whose values are not known is on the meta device."""
         for x in tensors_in(inputs):
             if id(x) not in self._copies:
-                self._copies[id(x)] = dense_like(x) if self._meter.ledger.is_fake(x) else x
+                self._copies[id(x)] = torch.empty_like(dense_like(x)) if self._meter.ledger.is_fake(x) else x
         return copy.deepcopy(inputs, self._copies)
 
 

@@ -46,11 +46,18 @@ def prices(
 
 
 def cheapest(found: Sequence[Price], room: float) -> Price:
-    """The fastest whose activations fit in ``room``, or else the leanest. In a tie the earlier one wins."""
-    if not (fitting := [price for price in found if price.activation_bytes <= room]):
-        return min(found, key=lambda price: price.activation_bytes)
-    least = min(price.seconds for price in fitting)
-    return next(price for price in fitting if price.seconds <= TIE * least)
+    """The fastest whose activations fit in ``room``, or else the leanest.
+
+    Splitting has to be clearly faster than not splitting. So has spreading guidance against the other ways,
+    since it leaves half of the ranks idle in a request without guidance.
+    """
+
+    def with_margins(price: Price) -> float:
+        return price.seconds * TIE ** (bool(price.strategy.sizes) + ("cfg" in price.strategy.sizes))
+
+    if fitting := [price for price in found if price.activation_bytes <= room]:
+        return min(fitting, key=with_margins)
+    return min(found, key=lambda price: price.activation_bytes)
 
 
 def _priced(

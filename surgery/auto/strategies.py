@@ -77,7 +77,12 @@ def by_structure(
     So it never splits the branches of guidance by itself: a model's structure does not show if it has any.
     """
     spread = {Kind.TRANSFORMER: _sequence, Kind.CONVOLUTIONAL: _space, Kind.OTHER: _batch}[component.kind]
-    return _strategy(outer or {}, *spread(component, ranks // math.prod((outer or {}).values()), per_node))
+    strategy = _strategy(
+        outer or {}, *spread(component, ranks // math.prod((outer or {}).values()), per_node)
+    )
+    if "vae_fast" in strategy.passes:
+        return strategy
+    return replace(strategy, passes=strategy.passes + unsplit(component).passes)
 
 
 def alternatives(
@@ -92,6 +97,8 @@ def alternatives(
     for outer in batches:
         yield by_structure(component, ranks, per_node, outer)
         left = ranks // math.prod(outer.values())
+        if left == 1:
+            continue
         if component.kind is Kind.CONVOLUTIONAL and _has_height(component):
             yield _strategy(outer, _grid(left), "shards the height and the width of its activations")
         if component.kind is Kind.CONVOLUTIONAL and component.attention and not component.is_autoencoder:

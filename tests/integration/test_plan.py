@@ -3,6 +3,7 @@
 import json
 import sys
 
+import diffusers
 import pytest
 import torch
 import transformers
@@ -80,3 +81,11 @@ def test_the_command(command):
 def test_the_command_refuses(command, arguments, message):
     status, _, err = command(arguments)
     assert status == 2 and message in err
+
+
+def test_cached_frames_are_played_back_on_a_grid():
+    """Each local shard of the cache is a lazy sharded tensor itself."""
+    with torch.device("meta"):
+        vae, latents = diffusers.AutoencoderKLWan(base_dim=8, num_res_blocks=1), torch.empty(1, 16, 6, 8, 8)
+    result = plan(vae.eval(), "vae_fast", latents, method="decode", mesh={"height": 2, "width": 2}, ranks=[0])
+    assert result.ranks[0].flops < 0.3 * result.alone.ranks[0].flops

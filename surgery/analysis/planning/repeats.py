@@ -6,7 +6,7 @@ do both, since the record keeps alive what the call would free.
 """
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from contextvars import copy_context
 from dataclasses import dataclass
@@ -46,7 +46,7 @@ class _Record:
     effects: Effects | None = None
     #: Sketches of the tensors that it made.
     made: tuple[Hashable, ...] = ()
-    #: The positions, among its tensors, of the lazy ones that it wrote out.
+    #: The positions, among its tensors and their local shards, of the lazy ones that it wrote out.
     written_out: tuple[int, ...] = ()
 
 
@@ -125,7 +125,7 @@ class Repeats:
         """The record is left without effects if the call does anything that playing them would not."""
         record.runs += 1
         counts, allocated, traces = self._counts.copy(), self._ledger.count, self._traces(tensors)
-        lazy = [at for at, tensor in enumerate(tensors) if _is_lazy(tensor)]
+        lazy = {at: tensor for at, tensor in enumerate(_with_shards(tensors)) if _is_lazy(tensor)}
         result = run()
         if (
             self._counts - counts != record.counts
@@ -142,13 +142,15 @@ class Repeats:
             sketches = tuple(map(sketcher.sketch, made))
             if sketcher.allocations - given == {*self._ledger.since(allocated)} - given:
                 record.effects, record.made = effects, sketches
-                record.written_out = tuple(at for at in lazy if not _is_lazy(tensors[at]))
+                record.written_out = tuple(at for at, tensor in lazy.items() if not _is_lazy(tensor))
         return result
 
     def _play(self, record: _Record, before: Snapshot, tensors: list[Any]) -> Any:
         assert record.effects is not None
+        nested: list[Any] = list(_with_shards(tensors))
         for at in record.written_out:
-            _ = tensors[at].local
+            _ = nested[at].local
+        del nested
         self._counts.update(record.counts)
         with without_dispatch_modes(), without_any_torch_function():
             sketcher = Sketcher(self._ledger)
@@ -195,6 +197,14 @@ class Repeats:
         paths = [path, *(join(path, name) for name, value in members.items() if isinstance(value, Wrap))]
         functions = (value for value in members.values() if isinstance(value, FunctionType))
         return *functions, *(description for path in paths for description in self._edits.get(path, ()))
+
+
+def _with_shards(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """On several axes a local shard is a sharded tensor itself, and may be lazy."""
+    for tensor in tensors:
+        yield tensor
+        if isinstance(tensor, ShardedTensor):
+            yield from _with_shards(tensor.parts)
 
 
 def _is_lazy(tensor: Tensor) -> bool:
