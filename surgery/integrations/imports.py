@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
-from weakref import WeakSet
 
 
 class ImportWatcher:
@@ -13,14 +12,14 @@ class ImportWatcher:
 
     def __init__(self, actions: Mapping[str, Callable[[ModuleType], None]]) -> None:
         self._actions = actions
-        self._seen: WeakSet[ModuleType] = WeakSet()
+        self._seen: dict[str, ModuleType] = {}
 
     def start(self) -> None:
         """Act on the modules that are there, and from now on as each is imported. It may be called again."""
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
         for name in sys.modules.keys() & self._actions.keys():
-            if (module := sys.modules[name]) is not None and module not in self._seen:
+            if (module := sys.modules[name]) is not None and module is not self._seen.get(name):
                 self._imported(name, module)
 
     def find_spec(
@@ -36,7 +35,7 @@ class ImportWatcher:
         return None
 
     def _imported(self, name: str, module: ModuleType) -> None:
-        self._seen.add(module)
+        self._seen[name] = module
         self._actions[name](module)
 
 

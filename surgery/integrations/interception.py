@@ -12,7 +12,6 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from surgery._torch import named_arguments, overload_of
-from surgery._torch.compiler import only_inlined
 from surgery.sharding.attention.calls import call_gathered
 from surgery.sharding.attention.foreign import substitute
 from surgery.sharding.plan import SUBSTITUTES
@@ -55,7 +54,6 @@ def _redirect(function: FunctionType, name: str, convention: Convention) -> None
     original.__kwdefaults__ = function.__kwdefaults__
     scope[target] = substitute(original, lambda **arguments: convention(name, original, arguments))
     function.__code__ = _forwarding(function, target)
-    only_inlined(function)
 
 
 def _forwarding(function: FunctionType, target: str) -> CodeType:

@@ -6,7 +6,7 @@ import pickle
 import sys
 from functools import partial
 from importlib import import_module
-from types import ModuleType
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -386,8 +386,7 @@ def test_a_kernels_writes_to_its_arguments_reach_the_shards():
             k -= k.mean(1, keepdim=True)
         return launch(q, k, v)[0]
 
-    first_version, x = ModuleType("sageattention.core"), torch.randn(2, TOKENS, 8)
-    first_version.sageattn, sys.modules["sageattention.core"] = sageattn, first_version
+    sys.modules["sageattention.core"], x = SimpleNamespace(sageattn=sageattn), torch.randn(2, TOKENS, 8)
     for kernel, gathers in (cached, 1), (lambda q, k, v: sageattn(q, k, v, "NHD") + k, 0):
         model = model_of(kernel, 4, 4)
         expected = inferred(model, x)

@@ -219,7 +219,7 @@ def test_generating_from_padded_prompts():
 
 
 @pytest.mark.ranks(2)
-def test_compiled_blocks():
+def test_compiled_blocks_and_kernels():
     model, x, kwargs = flux()
     expected = inferred(model, x, **kwargs)
     for backend in "flash", "_flash_3":
@@ -231,3 +231,6 @@ def test_compiled_blocks():
         actual, own = seen(compiled, x, **kwargs)
         assert_same(actual, expected)
         assert [launch.heads for launch in own] == [2, 2]
+    kernel, q = dispatch.flash_attn_3_func, torch.randn(1, 3, 2, 8)
+    with mock.patch.dict(kernel.__globals__, _run=lambda tensors, _: tensors[0] * 2, locals=dict):
+        assert torch.compile(kernel, backend="eager", fullgraph=True)(q, q, v=q).equal(q * 2)  # plain tensors

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from surgery._torch import named_arguments, overload_of
-from surgery._torch.compiler import only_inlined, uncompiled
+from surgery._torch.compiler import uncompiled
 from surgery._tree import operands
 from surgery.sharding.attention.calls import HEADS, KEY_HEADS, KEYS, QUERIES, AttentionCall, attend
 from surgery.sharding.fallback import context_of
@@ -87,7 +87,6 @@ def substitute(kernel: Callable[..., Any], on_shards: Callable[..., Any]) -> Cal
     def call_on_shards(*args: Any, **kwargs: Any) -> Any:
         return on_shards(*args, **kwargs)
 
-    @only_inlined
     @wraps(kernel, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
         for tensor in operands(args, kwargs):
