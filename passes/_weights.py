@@ -23,12 +23,12 @@ def users_of(model: nn.Module) -> dict[int, set[nn.Module]]:
     return users
 
 
-def has_foreign_forward(module: nn.Module) -> bool:
-    """Whether another library has wrapped it, as one does that puts weights in place for each call."""
+def _is_offloaded(module: nn.Module, weight: Tensor) -> bool:
+    """Whether another library's wrapper puts the weight in place for each call."""
     forward = vars(module).get("forward")
     while isinstance(forward, Wrap):
         forward = forward.__wrapped__
-    return forward is not None and getattr(forward, "__self__", None) is not module
+    return weight.is_meta and forward is not None and getattr(forward, "__self__", None) is not module
 
 
 def clash(weight: Tensor, group: Group) -> str | None:
@@ -44,7 +44,7 @@ def split(plan: Plan, path: str, name: str, layout: Layout, context: Context, te
     if layout.group.size > 1:
         owner, _, attribute = join(path, name).rpartition(".")
         module = plan.model.get_submodule(owner)
-        if getattr(module, attribute).is_meta and has_foreign_forward(module):
+        if _is_offloaded(module, getattr(module, attribute)):
             raise ValueError(f"{join(path, name)} is offloaded, so {plan.report.name} can't split it")
         edit = Split(module, attribute, join(path, name), layout, context)
         plan.edit(path, edit, text)

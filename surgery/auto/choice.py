@@ -11,12 +11,12 @@ from surgery.analysis.planning.hardware import Hardware
 from surgery.auto.components import Component, Kind, parameter_count
 from surgery.auto.example import Recording
 from surgery.auto.given import on_given_mesh
-from surgery.auto.machine import device_type
-from surgery.auto.memory import bytes_saved, stays_off_the_device, ways_to_save, weight_bytes
+from surgery.auto.memory import bytes_saved, ways_to_save, weight_bytes
 from surgery.auto.pricing import cheapest, prices
 from surgery.auto.strategies import Strategy, by_structure, unsplit
 from surgery.comm.world import ranks_per_node
 from surgery.display.units import quantity, seconds
+from surgery.integrations.pipelines import is_offloaded
 from surgery.mesh.mesh import Mesh
 from surgery.mesh.topology import Topology
 from surgery.passes._boundaries import entry_points
@@ -37,9 +37,7 @@ class Choice:
 
     def __init__(self, root: Any, components: Sequence[Component], ranks: int, hardware: Hardware) -> None:
         self._ranks, self._per_node, self._hardware = ranks, ranks_per_node(), hardware
-        modules = modules_in(root).values()
-        self._offloaded = {x for x in modules if stays_off_the_device(x, device_type())}
-        self._weight_bytes = weight_bytes(x for x in modules if x not in self._offloaded)
+        self._weight_bytes = weight_bytes(x for x in modules_in(root).values() if not is_offloaded(x))
         self._components = components
         self._activation_bytes: dict[Component, int] = {}
         #: Those whose mesh the user has given.
@@ -94,9 +92,7 @@ class Choice:
         reserve = self._activation_reserve()
         room = f"{quantity(memory, 'B')}, of which activations need about {quantity(reserve, 'B')}"
         resident = {
-            c: each
-            for c, each in self.strategies.items()
-            if c.module not in self._offloaded and _is_callable(c)
+            c: each for c, each in self.strategies.items() if not is_offloaded(c.module) and _is_callable(c)
         }
         for component, leaner in ways_to_save(resident, self._ranks, self._per_node, self.fixed):
             if (stored := self._stored_bytes()) + reserve <= memory:

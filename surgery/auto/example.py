@@ -1,6 +1,7 @@
 """Running an example request on shapes alone, to see how it calls each component."""
 
 import copy
+import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
@@ -22,6 +23,7 @@ from surgery.analysis.planning.memory import Ledger, NoValues
 from surgery.analysis.planning.meter import Meter, ReadGuard
 from surgery.analysis.planning.repeats import Repeats
 from surgery.analysis.planning.simulate import inference
+from surgery.auto.machine import device_type
 from surgery.passes._boundaries import entry_points
 from surgery.rewrite.edits import Wrap
 from surgery.rewrite.paths import resolve
@@ -71,8 +73,11 @@ def record(root: Any, path: str, components: Iterable[str], example: Any) -> Rec
             request(resolve(fake, path))
     except Exception as error:
         stopped = f"{type(error).__name__}: {error}"
-        if not isinstance(error, NoValues) and not any(each.rounds for each in recorders.values()):
-            raise ValueError(f"the example for auto fails: {stopped}") from error
+        if not isinstance(error, NoValues):
+            # The copy is on the host, where an accelerator's kernel may refuse a request that is right.
+            if device_type() == "cpu" and not any(each.rounds for each in recorders.values()):
+                raise ValueError(f"the example for auto fails: {stopped}") from error
+            warnings.warn(f"the example for auto stopped early: {stopped}", stacklevel=5)
     finally:
         rng.restore()
     return Recording({inner: each.workloads() for inner, each in recorders.items() if each.rounds}, stopped)

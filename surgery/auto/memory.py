@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from surgery.auto.components import Component, Kind, weights_of
 from surgery.auto.strategies import Strategy, by_structure
 from surgery.layers.quantised import is_quantised
-from surgery.passes._weights import has_foreign_forward
 from surgery.sharding.weights import obstacle
 
 
@@ -45,12 +44,6 @@ def ways_to_save(
     for component in free:  # the branches of guidance each need all the weights
         if "cfg" in strategies[component].sizes:
             yield component, by_structure(component, ranks, per_node).fully_sharded()
-
-
-def stays_off_the_device(module: nn.Module, device_type: str) -> bool:
-    """Whether another library moves its weights in for each call."""
-    hooked = (inner for inner in module.modules() if has_foreign_forward(inner))
-    return any(weight.device.type != device_type for inner in hooked for weight in inner.parameters())
 
 
 def _suits_tensor_parallel(component: Component) -> bool:

@@ -1,5 +1,7 @@
 """``"auto"`` on other libraries' stock models."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from helpers import Flops, assert_same, inferred
@@ -93,3 +95,15 @@ def test_an_example_shows_how_a_pipeline_guides(build, path, mesh):
     passes = "auto", {"example": request | {"num_inference_steps": 3}, "hardware": SLOW}
     check_auto(pipe, lambda pipe: generate(pipe, request), passes)
     assert report(pipe).recipe.mesh[path] == mesh
+
+
+@pytest.mark.ranks(2)
+def test_offloaded_weights_are_not_split():
+    import accelerate
+
+    pipe, request = flux()
+    expected = generate(pipe, request)
+    accelerate.cpu_offload(pipe.transformer, torch.device("cpu"))
+    apply_passes(pipe, ("auto", {"hardware": replace(SLOW, memory=3e5)}))
+    assert not [entry.title for entry in report(pipe).passes if entry.name == "shard_weights"]
+    assert_same(generate(pipe, request), expected)
