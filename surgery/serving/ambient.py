@@ -22,7 +22,7 @@ def _flag(owner: Any, name: str) -> tuple[Any, Any]:
 
 
 #: A getter and a setter for each. Of torch's two ways to ask for TF32, the older sets the newer too.
-_SETTINGS = [
+_SETTINGS: list[tuple[Any, Any]] = [
     (torch.get_default_dtype, torch.set_default_dtype),
     (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     _flag(torch.backends.cudnn, "allow_tf32"),
@@ -115,7 +115,7 @@ def adopt_random_states(states: States, device_type: str) -> None:
         if sources[name] is None:
             _Unstarted.state = state
         elif isinstance(state, int):
-            sources[name].manual_seed(state)
+            torch.get_device_module(device_type).manual_seed_all(state)
         else:
             set_state(sources[name], state)
 

@@ -16,15 +16,15 @@ _SIGNALLING = ("put", "is_set", "write")
 
 
 def stays(libraries: Collection[str], value: Any) -> bool:
-    """The functions and callable objects of the model's own ``libraries`` are copied, like any data."""
+    """Callable objects of the model's own ``libraries``, such as logits processors, are copied like data."""
     cls = type(value)
     if isinstance(value, nn.Module) or hasattr(cls, "__array_interface__"):
         return False
     if isinstance(value, Iterator) or any(callable(getattr(cls, name, None)) for name in _SIGNALLING):
         return True
-    if not callable(value):
-        return False
-    return inspect.ismethod(value) or package_of(value if inspect.isroutine(value) else cls) not in libraries
+    if inspect.isroutine(value):
+        return inspect.ismethod(value) or package_of(value) not in ("torch", "numpy")
+    return callable(value) and package_of(cls) not in libraries
 
 
 def package_of(code: Any) -> str:

@@ -59,7 +59,7 @@ class Driver(Endpoint):
         self._log = None if release is None else Log()
         self._release = release
         self._ranks: Ranks | None = None
-        self._turns, self._numbers, self._process = Turns(), count(), os.getpid()
+        self._turns, self._numbers, self._process = Turns(), count(1), os.getpid()
         #: The turn whose thread is waiting for the ranks, and its calls, from the outermost in.
         self._turn: Turn | None = None
         self._open: list[Exchange] = []

@@ -291,16 +291,19 @@ def _pickles_itself(cls: type) -> bool:
 
 
 def _is_data(value: Any) -> bool:
-    """Whether it is an array, a set, or a value that can't change, such as a path."""
+    """Whether it is an array, a set, or a value that can't change, such as a path or a frozen dataclass."""
     cls = type(value)
-    is_value = cls.__hash__ not in (None, object.__hash__) and not callable(value)
-    return is_value or cls in (set, bytearray) or (cls.__module__ == "numpy" and not callable(value))
+    if callable(value):
+        return False
+    if cls.__module__.partition(".")[0] in sys.stdlib_module_names:
+        return cls in (set, bytearray) or cls.__hash__ not in (None, object.__hash__)
+    return cls.__module__ == "numpy" or getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
 
 
 def _changes(watch: Watch, own: dict[int, Any]) -> Changes:
     """Those to the objects that the other end has too."""
-    nodes, *pairs = watch.all_changes(x for x in watch.written() if id(x) in own)
-    return Changes(*([entry for entry in each if id(entry[0]) in own] for each in (nodes, *pairs)))
+    lists: Any = watch.all_changes(x for x in watch.written() if id(x) in own)
+    return Changes._make([entry for entry in each if id(entry[0]) in own] for each in lists)
 
 
 def _write(tensor: Tensor, values: Tensor) -> None:

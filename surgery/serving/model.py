@@ -42,7 +42,7 @@ class Blueprint:
         if isinstance(self.passes, Recipe):
             self.passes.apply(model)
         else:
-            apply_passes(model, self.passes, mesh=self.mesh)
+            apply_passes(model, self.passes, mesh=self.mesh() if is_builder(self.mesh) else self.mesh)
         for path, step in all_steps(model):
             if getattr(step.applied, "on", None) == "sharded":
                 raise ValueError(

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -57,7 +57,7 @@ def parallelize(
     devices: int | Sequence[int | str | torch.device] | None = None,
     passes: Passes | Mapping[str, Passes] | Recipe = "auto",
     *,
-    mesh: MeshLike | Topology | None = None,
+    mesh: MeshLike | Topology | Mapping[str, Mapping[str, int]] | Callable[[], Any] | None = None,
     example: Any = None,
     timeout: float | timedelta = 600,
 ) -> Any:
@@ -74,7 +74,8 @@ def parallelize(
             that builds it, which each rank calls.
         devices: A count, or a list of indices or devices. Default: all accelerators, or else 2 CPU ranks.
         passes: As for ``apply_passes``, or a ``Recipe``.
-        mesh: As for ``apply_passes``.
+        mesh: As for ``apply_passes``. A ``Topology`` can be made only where there are ranks, so give a
+            function that makes it.
         example: A typical request for ``"auto"``: a function that makes it on the model, or its inputs.
         timeout: Seconds that a rank waits for another. It limits neither a request nor the time between two.
 

@@ -102,9 +102,9 @@ class Archive:
 
 class OwnRanks(Ranks):
     def __init__(self, archive: Archive, devices: Sequence[str], timeout: float) -> None:
-        files = [archive.file.fileno()]
-        build = partial(_build_from, *files, archive.data, archive.spans, list(archive.classes))
-        self._resident = Resident(_reside, build, devices=devices, timeout=timeout, files=files)
+        file = archive.file.fileno()
+        build = partial(_build_from, file, archive.data, archive.spans, list(archive.classes))
+        self._resident = Resident(_reside, build, devices=devices, timeout=timeout, files=[file])
         workers, self._stopping = self._resident.workers, threading.RLock()
         super().__init__([worker.channel for worker in workers], [worker.receive for worker in workers])
 

@@ -135,7 +135,7 @@ def is_reference(value: Any) -> bool:
     return issubclass(type(value), Reference)
 
 
-def refer_to(handle: Handle, base: type[Reference] = Reference) -> Any:
+def refer_to(handle: Handle, base: type = Reference) -> Any:
     reference: Reference = object.__new__(_class_with(base, handle.description.specials))
     object.__setattr__(reference, "_surgery_handle", handle)
     return reference
@@ -180,7 +180,7 @@ def _exit(context: Any, error: BaseException | None) -> Any:
     return context.__exit__(None if error is None else type(error), error, None)
 
 
-def _special(kind: Kind, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _special(kind: Kind, name: str, function: Any) -> Callable[..., Any]:
     return lambda self, *args: perform(self, kind, name, function, *args)
 
 

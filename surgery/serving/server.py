@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import count
 from typing import Any
 
@@ -209,17 +209,17 @@ class Server(Endpoint):
             is_part and hasattr(value, "__dict__") and not isinstance(value, (Tensor, dict))
         ) or super().is_live(value)
 
+    def _whole(self, tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Proxy):
+            with nullcontext() if self.speaks else suppress(RuntimeError):  # only the first rank may have it
+                tensor = tensor.clone()  # any use waits for its values
+        whole = full_tensor(tensor)
+        is_split_weight = isinstance(tensor, nn.Parameter) and whole is not tensor
+        return nn.Parameter(whole.detach(), tensor.requires_grad) if is_split_weight else whole
+
     def gathered(self, value: Any) -> Any:
         """All ranks take part, also those that send nothing."""
-        return replace(Tensor, _whole, value)
-
-
-def _whole(tensor: Tensor) -> Tensor:
-    whole = full_tensor(tensor)
-    if isinstance(whole, Proxy):  # any use waits for its values
-        whole = full_tensor(whole.clone())
-    is_split_weight = isinstance(tensor, nn.Parameter) and whole is not tensor
-    return nn.Parameter(whole.detach(), tensor.requires_grad) if is_split_weight else whole
+        return replace(Tensor, self._whole, value)
 
 
 def _is_output(result: Any) -> bool:

@@ -310,6 +310,10 @@ def test_ranks_start_again_with_the_changes_or_say_why_not(tmp_path, monkeypatch
     assert have_ended(second)
     with pytest.raises(RuntimeError, match="can't be restored: shift_by_file has failed"):
         fast()
+    shift.write_text("0.25")
+    assert_alike(fast, alone)
+    with pytest.raises(RankError, match="rank 0: waits for the caller's print, which all ranks must call"):
+        fast.on_ranks(lambda _, callback: os.environ["RANK"] == "0" and callback(), print)
     fast.close()
     with pytest.raises(RuntimeError, match="is closed"):
         fast()
@@ -336,7 +340,8 @@ def test_a_model_that_a_request_has_trained_is_not_restarted():
 
 def test_a_rank_that_ignores_a_cancel_is_replaced_and_garbage_leaves_no_process(monkeypatch):
     monkeypatch.setattr(driver, "_AFTER_CANCEL_SECONDS", 0.1)
-    fast = parallelize(Sampler, ["cpu"], PASSES)
+    x = torch.ones(1, 2, 2, 3, 4)
+    fast = parallelize({"net": Sampler().net}, ["cpu"], example=lambda model: model["net"](x))
     first = rank_processes(fast)
 
     def stubborn(_, callback):
@@ -346,7 +351,7 @@ def test_a_rank_that_ignores_a_cancel_is_replaced_and_garbage_leaves_no_process(
 
     with pytest.raises(CancelledError):
         fast.on_ranks(stubborn, fast.cancel)
-    net, second = fast.net, rank_processes(fast)
+    net, second = fast["net"], rank_processes(fast)
     assert have_ended(first)
     fast = None
     gc.collect()
@@ -436,7 +441,8 @@ with surgery.parallelize(alone, passes=PASSES, timeout=60) as fast:
     steps = []
     ours = seeded(fast, callback=lambda _, step, __: steps.append(step)), torch.rand(2)
     torch.testing.assert_close(ours, (seeded(alone), torch.rand(2)))
-    assert steps == [0, 1, 2] and surgery.report(fast).passes[0].mesh == "width=2"
+    assert steps == [0, 1, 2]
+    assert surgery.report(fast).passes[0].mesh.startswith("2 ranks")
 with pytest.raises(RuntimeError, match="one parallelize"):
     surgery.parallelize(alone)
 print("all is well")

@@ -5,13 +5,12 @@ import signal
 import subprocess
 import sys
 import threading
-import time
 from dataclasses import dataclass
 
-import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from support.serving import have_ended
 from torch import nn
 
 import surgery
@@ -131,19 +130,6 @@ for size in 2, 1:
     except KeyboardInterrupt:
         print("interrupted", flush=True)
 """
-
-
-def have_ended(pids):
-    def lives(pid):
-        try:
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    deadline = time.monotonic() + 10
-    while any(map(lives, pids)) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return not any(map(lives, pids))
 
 
 def test_no_process_outlives_an_interrupt_or_its_parent(tmp_path):

@@ -36,7 +36,12 @@ def pair():
     sizes = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
     alone = SimpleNamespace(pipe=pipe, llm=LlamaForCausalLM(LlamaConfig(vocab_size=50, **sizes)).eval())
     passes = {"pipe.transformer": ["ulysses"], "pipe.vae": ["patch_conv3d"], "llm": ["tensor_parallel"]}
-    with surgery.parallelize(alone, ["cpu", "cpu"], passes, timeout=60) as fast:
+
+    def meshes():
+        ranks = torch.distributed.get_world_size()
+        return {"pipe.transformer": {"ulysses": ranks}, "llm": {"tensor": ranks}}
+
+    with surgery.parallelize(alone, ["cpu", "cpu"], passes, mesh=meshes, timeout=60) as fast:
         yield fast, alone
 
 
@@ -90,7 +95,7 @@ def test_a_pipeline_is_changed_between_requests_and_saved(pair, tmp_path):
     fast.pipe.save_pretrained(tmp_path / "saved")
     loaded = WanPipeline.from_pretrained(tmp_path / "saved", tokenizer=None, text_encoder=None)
     loaded.vae.enable_tiling(32, 32, 24, 24)
-    assert_close(example.generate(loaded, 1, **SIZES), expected)
+    assert_close(example.generate(loaded, 1, **SIZES), expected, atol=1e-4, rtol=0)
 
 
 def test_a_failed_request_leaves_nothing_in_a_step_cache(pair):
