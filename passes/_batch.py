@@ -1,16 +1,24 @@
 """What ``data_parallel`` and ``cfg_parallel`` share: where the batch is sharded, and on which ranks."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch import nn
 
 from surgery.comm.group import Group, Role
-from surgery.layers.batch import AXIS, Batch, ShardBatch
+from surgery.layers.batch import AXIS, Batch, Listed, ShardBatch, ShardStacked
 from surgery.layers.guidance import TakeTurns
 from surgery.layers.sequence import parameter_names
-from surgery.passes._boundaries import add_boundaries, entry_points, keep_padding_zero, watch_entries
-from surgery.passes._transformers import sequence_dim
+from surgery.passes._boundaries import (
+    add_boundaries,
+    entry_points,
+    has_method,
+    keep_padding_zero,
+    watch_entries,
+)
+from surgery.passes._transformers import attention_modules, blocks, sequence_dim
 from surgery.registry import Pass
+from surgery.rewrite.edits import Wrap
 from surgery.rewrite.paths import resolve_method
 from surgery.rewrite.plan import Plan
 from surgery.sharding.context import Context
@@ -41,22 +49,34 @@ class BatchPass(Pass):
         group = plan.mesh.group(*sorted(axes)).with_role(Role.BATCH)
         context = Context.of(plan)
 
-        modules = outermost_callable(plan)
+        modules, listed = outermost_callable(plan), Listed()
         for path in entry_points(modules):
             owner, name = resolve_method(plan.model, path)
             batch = batch_of(owner, name, dim)
-            wrapper = ShardBatch(batch, context, Boundary(AXIS, group, path, owner, context), "cfg" in axes)
+            boundary = Boundary(AXIS, group, path, owner, context)
+            wrapper = ShardBatch(batch, context, boundary, "cfg" in axes, listed)
             plan.wrap(path, wrapper, f"shards the batch along dim {batch.dim}")
             if "cfg" in axes:
                 data = (plan.mesh.group("data") if "data" in axes else Group.alone()).with_role(Role.BATCH)
                 within = Boundary(AXIS, data, path, owner, context)
                 turns = TakeTurns(owner, batch, plan.mesh.group("cfg"), within, group, plan.report)
                 plan.wrap(path, turns, "spreads consecutive calls on the same latents")
+        for block in _blocks_in(modules.values()) if group.size > 1 else ():
+            stacked = ShardStacked(batch_of(block, "forward", dim), context, listed)
+            plan.edits.append(Wrap(block, "forward", stacked))
         if modules:
             add_boundaries(plan, AXIS, group, set(modules.values()), (), self.exclude, context)
             keep_padding_zero(plan, set(modules.values()))
             watch_entries(plan, group, context, set(modules.values()))
             plan.note(f"the batch is sharded {group.size}-way")
+
+
+def _blocks_in(modules: Iterable[nn.Module]) -> list[nn.Module]:
+    found = []
+    for module in modules:
+        wanted = blocks(module, attention_modules(module))
+        found += [block for block in module.modules() if block in wanted and has_method(block, "forward")]
+    return found
 
 
 def check_batch_dim(dim: int | None) -> None:

@@ -27,7 +27,8 @@ class PlaceOutputPass(Pass):
     """Says where the tensors that one method returns are left.
 
     Args:
-        on: ``"first"`` leaves them on the first rank, and gives the others meta tensors of the same shape.
+        on: ``"first"`` leaves them on the first rank, and gives the others meta tensors of the same shape,
+            which raise when their values are asked for.
             ``"sharded"`` gives each rank an even shard along ``dim``. ``"all"`` replicates them.
             ``"distributed"`` leaves them as sharded tensors of the global shape. Only that has a gradient.
         host: Leave them in host memory.

@@ -151,6 +151,15 @@ class _Batch:
         """By its id, where each value first occurs."""
         return dict(zip(map(id, reversed(self.members)), reversed(range(len(self.members)))))
 
+    @cached_property
+    def indices(self) -> dict[int, int]:
+        """By its id, each node's place in the batch."""
+        return dict(zip(map(id, self.nodes), count()))
+
+    def entries_of(self, node: Any) -> Entries:
+        index = self.indices[id(node)]
+        return self._entries(slice(*self._starts[index : index + 2]))
+
     def flat_contents(self) -> tuple[list[Any], list[Any]]:
         """The keys and the values, but for hooks."""
         if self.kind is not _Kind.MODULE:
@@ -309,8 +318,12 @@ class Snapshot:
 
     def holders(self, value: Any) -> Iterator[tuple[Any, Any, Any]]:
         """Node, key and entry, wherever a mutable node held ``value`` or tuples around it."""
-        for node, key, entry in self._slots_holding({id(value)}):
+        for node, key, entry in self.slots_holding({id(value)}):
             yield from self.holders(node) if isinstance(node, tuple) else [(node, key, entry)]
+
+    def entries_of(self, node: Any) -> Entries:
+        """What ``node`` held, if this snapshot itself has walked it."""
+        return next((batch.entries_of(node) for batch in self._batches if id(node) in batch.indices), [])
 
     def root_with(self, root: Any) -> Any:
         """Where the paths of a snapshot of ``root`` with this base start."""
@@ -348,7 +361,7 @@ class Snapshot:
 
     def substitute(self, replacements: dict[int, Any]) -> None:
         """Put other objects in place of those with the given ids, in every mutable node."""
-        for node, key, value in self._slots_holding(replacements):
+        for node, key, value in self.slots_holding(replacements):
             if not isinstance(node, tuple):
                 store(node, key, replacements[id(value)])
 
@@ -357,9 +370,10 @@ class Snapshot:
         arrays = [(x, saved) for x, saved in self._arrays if x.tobytes() != saved.tobytes()]
         return [*compress(zip(sets, self._members), map(ne, sets, self._members)), *arrays]
 
-    def _slots_holding(self, ids: Any) -> Iterator[tuple[Any, Any, Any]]:
+    def slots_holding(self, ids: Any) -> Iterator[tuple[Any, Any, Any]]:
+        """Node, key and value, wherever a node held an object with one of these ids."""
         if self._base is not None:
-            yield from (slot for slot in self._base._slots_holding(ids) if id(slot[0]) not in self._changed)
+            yield from (slot for slot in self._base.slots_holding(ids) if id(slot[0]) not in self._changed)
         for batch in self._batches:
             yield from batch.slots_holding(ids)
 

@@ -57,7 +57,8 @@ def contents(node: Any) -> list[tuple[Any, Any]]:
 
 def is_closed(cls: type) -> bool:
     """Whether its instances count as having no contents."""
-    return issubclass(cls, _CLOSED) or cls.__module__.startswith("surgery.")
+    is_ours = cls.__module__.startswith("surgery.") and not getattr(cls, "holds_model_state", False)
+    return issubclass(cls, _CLOSED) or is_ours
 
 
 def slots_of(node: Any) -> list[str]:

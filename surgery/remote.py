@@ -19,7 +19,6 @@ from surgery.comm.failure import failing_together
 from surgery.comm.group import Group, Ranks
 from surgery.comm.objects import Link, Message, broadcast_message, broadcast_tree, pack, unpack
 from surgery.comm.redistribute import tracks_grad
-from surgery.layers.guidance import Outline, Pending, outline_of
 from surgery.mesh.mesh import Mesh
 from surgery.passes._boundaries import entry_points
 from surgery.registry.base import Pass
@@ -28,6 +27,7 @@ from surgery.rewrite.edits import Wrap, wrapper_of
 from surgery.rewrite.paths import join, resolve_method
 from surgery.rewrite.plan import Plan
 from surgery.state.effects import Effects
+from surgery.state.pending import Outline, Pending, outline_of
 from surgery.state.watch import Watch, root_of
 
 _running_on: ContextVar[Ranks | None] = ContextVar("running_on", default=None)

@@ -77,7 +77,8 @@ def call_text(name: str, tensors: Sequence[Tensor], generators: Sequence[Any]) -
     """The method, its inputs' shapes and dtypes, and the modes. With the model, they decide what is sent."""
     grad = torch.is_grad_enabled()
     parts = [
-        f"{form_of(tensor)} on {tensor.device.type}" + " requiring grad" * (grad and tensor.requires_grad)
+        f"{form_of(tensor)} on {tensor.device.type}{getattr(type(tensor), 'surgery_remark', '')}"
+        + " requiring grad" * (grad and tensor.requires_grad)
         for tensor in tensors
     ]
     parts += [

@@ -1,7 +1,7 @@
 """Where a batch gets sharded."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 from operator import is_not
@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery._torch.compiler import uncompiled
+from surgery._torch.compiler import only_inlined, uncompiled
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
 from surgery.sharding.entry import shard_evenly
@@ -52,10 +52,29 @@ class Batch:
                 return []
         return tensors[:1] + [x for x in tensors[1:] if x.is_floating_point() and x.size(self.dim) == size]
 
+    def latents(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Tensor | None, int]:
+        """The first of the tensors that hold the batch, or the first sample in a list, and the batch size."""
+        if samples := self.samples(args, kwargs):
+            return samples[0], len(samples)
+        found = self.find(args, kwargs)
+        return (found[0], found[0].size(self.dim)) if found else (None, 0)
+
+    def samples(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Sequence[Tensor]:
+        """The list with a tensor for each sample, if one comes before any tensor that holds a batch."""
+        found = self.find(args, kwargs)
+        for value in (*args, *(kwargs.get(name) for name in self.parameters), *kwargs.values()):
+            if found and value is found[0]:
+                break
+            if isinstance(value, (list, tuple)) and value and all(map(_is_sample, value)):
+                return value
+        return ()
+
     def obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """Why the batch of this call can't be split, if there is a reason."""
-        if found := self.find(args, kwargs):
-            return None if found[0].size(self.dim) > 1 else f"the batch, along dim {self.dim}, has one sample"
+        if self.latents(args, kwargs)[1] == 1:
+            return f"the batch, along dim {self.dim}, has one sample"
+        if self.find(args, kwargs):
+            return None
         return "no argument is a tensor that holds the batch; stack the samples, and give no list or dict"
 
     def call(
@@ -72,6 +91,36 @@ class Batch:
         return call_with_stand_ins(method, args, kwargs, pairs, context.model)
 
 
+def _is_sample(x: Any) -> bool:
+    return isinstance(x, Tensor) and not isinstance(x, Proxy) and not x.is_nested and x.ndim > 1
+
+
+@dataclass(eq=False)
+class Listed:
+    """How many samples the latest call of a model got as a list."""
+
+    count: int = 0
+
+
+@dataclass(frozen=True)
+class ShardStacked:
+    """A wrapper for a block's method. It shards the batch that the model has stacked from a list."""
+
+    batch: Batch
+    context: Context
+    listed: Listed
+
+    @only_inlined
+    def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.listed.count < 2 or (group := active_group(AXIS)) is None:
+            return method(*args, **kwargs)
+        found = self.batch.find(args, kwargs)
+        if not found or found[0].size(self.batch.dim) != self.listed.count:
+            return method(*args, **kwargs)
+        self.context.entries.note()
+        return self.batch.call(method, args, kwargs, group, self.context)
+
+
 @dataclass(frozen=True)
 class ShardBatch:
     """A method wrapper that shards the method's batch, unless it is already.
@@ -83,12 +132,14 @@ class ShardBatch:
     context: Context
     boundary: Boundary
     takes_turns: bool = False
+    listed: Listed = field(default_factory=Listed)
 
     @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (group := active_group(AXIS)) is None:
             return self.boundary(partial(self, method), *args, **kwargs)
         self.context.entries.note(self._obstacle(args, kwargs) if group.size > 1 else None)
+        self.listed.count = len(self.batch.samples(args, kwargs)) if group.size > 1 else 0
         return self.batch.call(method, args, kwargs, group, self.context)
 
     def _obstacle(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
@@ -97,4 +148,5 @@ class ShardBatch:
         if any(isinstance(value, Proxy) for value in (*args, *kwargs.values())):  # its work is done elsewhere
             return None
         is_inference = not (torch.is_grad_enabled() or self.boundary.owner.training)
-        return None if self.takes_turns and is_inference and self.batch.find(args, kwargs) else obstacle
+        is_branch = self.takes_turns and is_inference and self.batch.latents(args, kwargs)[1] == 1
+        return None if is_branch else obstacle

@@ -2,81 +2,91 @@
 
 The ranks that skip a call go on with tensors that have no values yet, and so reach the next call while
 the first still runs. That is done only for a kind of call that has been seen to be followed by another
-on the very same latents, and to leave no trace but its result.
+on the very same latents, and to do nothing that the other ranks can't take over.
 """
 
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, ClassVar
+from itertools import count
+from typing import Any, ClassVar, NamedTuple
 from weakref import ref
 
 import torch
 from torch import Tensor, nn
 
-from surgery._rng import generators_of
 from surgery._snapshot import Snapshot
-from surgery._torch import become
 from surgery._torch.compiler import uncompiled
 from surgery._tree import find, map_operands
-from surgery.comm.consistency import consistency_check, finish_check, one_thread, rng_mark
-from surgery.comm.failure import Failure
+from surgery.comm.consistency import consistency_check, one_thread
+from surgery.comm.failure import raise_together
 from surgery.comm.group import Group
-from surgery.comm.host import gather_text
-from surgery.comm.objects import Form, Message, broadcast_message, pack, unpack
+from surgery.comm.objects import pack
 from surgery.layers.batch import AXIS, Batch
+from surgery.layers.branches import CHANGED, Branch, Traces
+from surgery.layers.rounds import Round
+from surgery.layers.turns import Setback, Team
 from surgery.rewrite.report import PassReport
 from surgery.sharding.region import Boundary, open_regions
-from surgery.state.placeholder import Placeholder
+from surgery.state.habits import Habits
+from surgery.state.pending import Outline, Pending, arrived, kept_among, outline_of, share_all
+from surgery.state.updates import ALL, Addresses, Update, updates_since
 from surgery.state.watch import Watch, root_of
 
 _MOST_KINDS = 16
 # So many calls may fill caches before they count as a failure to share the work.
 _WARMING_CALLS = 2
-
-#: A result without its tensors' values.
-Outline = tuple[bytes, tuple[Form, ...]]
-
-
-class Pending(Placeholder):
-    """Part of a result that may still be computed elsewhere. Its first use calls ``wait``."""
-
-    wait: Callable[[], None]
-
-    @staticmethod
-    def of(form: Form, wait: Callable[[], None]) -> "Pending":
-        return Pending.like(form.empty("meta"), form.device, wait=wait)
-
-    @classmethod
-    def operate(cls, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        args, kwargs = map_operands(_arrived, args, kwargs)
-        return func(*args, **kwargs)
-
-    def fill(self, value: Tensor) -> None:
-        self.value = value
-        with suppress(RuntimeError):  # while it is in use, it goes on standing for its value
-            become(self, value.detach())
-
-
-def _arrived(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, Pending) and tensor.value is None:
-        tensor.wait()
-    if not isinstance(tensor, Pending):
-        return tensor
-    if tensor.value is None:
-        raise RuntimeError("this tensor has no values, because the call that was to give them failed")
-    return tensor.value
+# If a result is used before the next branch is called, so many steps pass before the next attempt.
+_DOUBTS = 8
+# After so many rounds without a change, the state is not trapped any more.
+_QUIET_ROUNDS = 16
+# A round that is repeated, with nothing to learn from it, counts as so many good ones. At the limit, the
+# calls of a pause are made by all ranks.
+_COST_OF_A_SETBACK, _MOST_DEBT, _PAUSE = 3, 6, 64
 
 
 @dataclass
-class _Turn:
-    """A call that one rank has made for all. ``message`` is there on that rank."""
+class _Memory:
+    """What the calls so far have shown. It is the same on all ranks."""
 
+    outlines: dict[Hashable, Outline] = field(default_factory=dict)
+    #: How many more times another call must follow one of that kind before it counts as a first branch.
+    doubts: dict[Hashable, int] = field(default_factory=dict)
+    #: How many calls of that kind in a row have left a trace.
+    traces: dict[Hashable, int] = field(default_factory=dict)
+    #: For each place in a round.
+    habits: list[Habits] = field(default_factory=list)
+    quiet_rounds: int = _QUIET_ROUNDS
+    rounds: int = 0
+    #: The latest round in which a branch needed a tensor that another one keeps.
+    lacked_in: int = -_PAUSE
+    #: Up to this round, each begins by giving all ranks the kept tensors.
+    shares_until: int = 0
+    debt: int = 0
+    #: How many more calls all ranks make, and why.
+    pause: tuple[int, str] = (0, "")
+
+    def leads(self, kind: Hashable) -> bool:
+        return self.doubts.get(kind) == 0
+
+    def note_lack(self) -> bool:
+        """A branch has needed another one's tensor. Whether there is something new to try."""
+        was_sharing, recurs = self.rounds <= self.shares_until, self.rounds - self.lacked_in < _QUIET_ROUNDS
+        self.lacked_in = self.rounds
+        if recurs:
+            self.shares_until = self.rounds + _PAUSE
+        for habits in self.habits:
+            habits.forget_writes()
+        return not was_sharing
+
+
+class _Latest(NamedTuple):
+    """The call before, with weak references to its tensors."""
+
+    latents: ref[Tensor]
+    tensors: list[ref[Tensor]]
     kind: Hashable
-    outline: Outline
-    pending: list[Pending]
-    message: Message | None
+    place: int
+    was_spread: bool = False
 
 
 @dataclass(eq=False)
@@ -94,23 +104,19 @@ class TakeTurns:
     within: Boundary
     everyone: Group
     report: PassReport
-    _outlines: dict[Hashable, Outline] = field(default_factory=dict)
-    #: Whether a call of that kind is followed by another before its result is used.
-    _leads: dict[Hashable, bool] = field(default_factory=dict)
-    #: How many calls of that kind in a row have left a trace.
-    _watched_kinds: dict[Hashable, int] = field(default_factory=dict)
-    _latest: tuple[Any, Hashable, list[Any]] | None = None
-    _open: list[_Turn] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self._known = _Memory(habits=[Habits() for _ in range(self.group.size)])
+        self._round: Round | None = None
+        self._latest: _Latest | None = None
+        self._numbers, self._may_keep = count(), False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            **vars(self),
-            "_outlines": {},
-            "_leads": {},
-            "_watched_kinds": {},
-            "_latest": None,
-            "_open": [],
-        }
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.__post_init__()
 
     @uncompiled
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -121,144 +127,165 @@ class TakeTurns:
 
     def _call(self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if next(find(Pending, (args, kwargs)), None) is not None:
-            args, kwargs = map_operands(_arrived, args, kwargs)
+            args, kwargs = map_operands(arrived, args, kwargs)
             self.finish()
-        found = self.batch.find(args, kwargs)
-        can_split = not found or found[0].size(self.batch.dim) > self.within.group.size
-        if can_split or torch.is_grad_enabled() or self.model.training or open_regions():
+        latents, samples = self.batch.latents(args, kwargs)
+        is_inference = not (torch.is_grad_enabled() or self.model.training)
+        if latents is None or samples > self.within.group.size or not is_inference or open_regions():
             self.finish()
+            self._share_state((args, kwargs))
             result = method(*args, **kwargs)  # which reports a batch that can't be split
             if self.batch.obstacle(args, kwargs) is None:
                 self.report.shared_work("the batch was split")
             return result
 
-        kind = Snapshot((args, kwargs)).signature, torch.is_autocast_enabled(found[0].device.type)
-        follows = self._follows(kind, found[0], list(find(Tensor, (args, kwargs))))
-        if self._open and not (follows and kind in self._outlines):
-            self.finish(early=not follows)
-        if self._open:  # a check with the ranks of the earlier turns would wait for them
-            return self._take_turn(kind, method, args, kwargs)
-        with consistency_check(self.within.name, (args, kwargs), self.everyone, self.model) as check:
-            if follows or not (self._leads.get(kind) and kind in self._outlines):
-                return self._together(kind, method, args, kwargs, follows)
-            check.postpone()
-            return self._take_turn(kind, method, args, kwargs)
-
-    def finish(self, early: bool = True) -> None:
-        """Share the results of the open turns. A lone one that is needed ``early`` was no branch."""
-        turns, self._open = self._open, []
-        if early and len(turns) == 1:
-            self._leads[turns[0].kind] = False
-        messages = [broadcast_message(turn.message, owner, self.group) for owner, turn in enumerate(turns)]
-        if turns:
-            finish_check(self.within.name, self.everyone, self.model)
-        for owner, (turn, message) in enumerate(zip(turns, messages)):
-            if outline_of(message) != turn.outline:
-                self._outlines.clear()
-                rank, reason = self.group.ranks[owner], unpack(message)
-                if isinstance(reason, Failure):
-                    raise reason.error(rank, "its branch of cfg_parallel")
-                reason = reason if isinstance(reason, str) else "its result is not shaped as in earlier calls"
-                raise RuntimeError(f"cfg_parallel ran a call on rank {rank}, but {reason}")
-            for pending, tensor in zip(turn.pending, message.tensors):
-                pending.fill(tensor)
-
-    def _follows(self, kind: Hashable, latents: Tensor, tensors: list[Tensor]) -> bool:
-        """Whether this call has the latents of the one before, and something else that differs."""
-        before, self._latest = self._latest, (ref(latents), kind, list(map(ref, tensors)))
-        if (
-            before is None
-            or before[0]() is not latents
-            or [id(x()) for x in before[2]] == list(map(id, tensors))
-        ):
-            return False
-        if not self._open:
-            _remember(self._leads, before[1], self._leads.get(before[1], True))
-        return True
-
-    def _together(
-        self,
-        kind: Hashable,
-        method: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        follows: bool,
-    ) -> Any:
-        """Make the call on every rank, and learn whether a single one could make the next of its kind."""
-        if kind in self._watched_kinds and not follows and not self._leads.get(kind):
-            self.report.shared_no_work("the call has one sample, and no other follows on the same latents")
+        known, device_type = self._known, latents.device.type
+        kind = Snapshot((args, kwargs)).signature, torch.is_autocast_enabled(device_type)
+        branch = Branch(method, args, kwargs, device_type, kind, self._place(kind, latents, (args, kwargs)))
+        if not (branch.place and kind in known.outlines):
+            self.finish(early=not branch.place)
+        if self._round:  # a check with the ranks of the earlier turns would wait for them
+            return self._take_turn(branch)
+        with consistency_check(self.within.name, branch.inputs, self.everyone, self.model) as check:
+            if not branch.place and known.leads(kind) and kind in known.outlines and not known.pause[0]:
+                check.postpone()
+                self._latest = self._latest and self._latest._replace(was_spread=True)
+                return self._take_turn(branch)
+            if known.pause[0]:
+                known.pause = known.pause[0] - 1, (reason := known.pause[1])
+            elif kind in known.traces and not branch.place and not known.leads(kind):
+                reason = "the call has one sample, and no other follows on the same latents"
+            else:
+                return self._together(branch)
+            self.report.shared_no_work(reason)
+            self._share_state(branch.inputs)
             return method(*args, **kwargs)
-        traces = self._watched_kinds.get(kind, 0)
-        _remember(self._watched_kinds, kind, traces)
-        result, trace = self._watched(method, args, kwargs)
-        outline = None
+
+    def _place(self, kind: Hashable, latents: Tensor, inputs: Any) -> int:
+        """How many calls in a row before this one had the same latents, and something else that differs."""
+        before, tensors, place = self._latest, list(find(Tensor, inputs)), 0
+        if (
+            before
+            and before.latents() is latents
+            and [id(x()) for x in before.tensors] != [*map(id, tensors)]
+        ):
+            place, doubts = before.place + 1, self._known.doubts
+            if not self._round and place == 1:
+                left = _DOUBTS if before.was_spread else max(doubts.get(before.kind, 0) - 1, 0)
+                _remember(doubts, before.kind, left)
+        self._latest = _Latest(ref(latents), list(map(ref, tensors)), kind, place)
+        return place
+
+    def _share_state(self, inputs: Any) -> None:
+        """Before a call that all ranks make, give them the tensors that the branches keep."""
+        if self._may_keep:
+            share_all(kept_among(Watch(root_of(self.model, inputs)).tensors))
+            self._may_keep = False
+
+    def _together(self, branch: Branch) -> Any:
+        """Make the call on every rank, and learn whether a single one could make the next of its kind."""
+        known, kind = self._known, branch.kind
+        is_first, earlier = kind not in known.traces, known.traces.get(kind, 0)
+        _remember(known.traces, kind, earlier)
+        self._share_state(branch.inputs)
+        before = Watch(root_of(self.model, branch.inputs))
+        state, traces = Addresses(before), Traces(before, branch)
+        try:
+            result = branch.method(*branch.args, **branch.kwargs)
+        except Exception as error:
+            raise_together(error, self.everyone)
+        updates, written = updates_since(before), before.written()
+        trace, outline = traces.first(updates, written), None
         try:
             outline = outline_of(pack(result))
         except TypeError:
             trace = "its result can't be pickled"
-        trace = max(gather_text(trace or "", self.everyone))  # a hook may leave a trace on one rank only
-        how = "on every rank alike" + (f", because {trace}" if trace else "")
-        self._outlines.pop(kind, None)
-        self._watched_kinds[kind] = traces + 1 if trace else 0
+        summary = (
+            f"!{trace}" if trace else state.outline([*updates, *(Update(x, ALL, None) for x in written)])
+        )
+        summaries = raise_together(None, self.everyone, "a call under cfg_parallel", summary=summary)
+        if (trace := min(summaries)).startswith("!"):
+            trace = trace[1:]
+        else:  # a hook may be there on one rank only
+            trace = f"{CHANGED}, and not alike on all ranks" if len(set(summaries)) > 1 else None
+
+        known.outlines.pop(kind, None)
+        known.traces[kind] = earlier + 1 if trace else 0
         if not trace:
-            _remember(self._outlines, kind, outline)
-        elif traces >= _WARMING_CALLS:
+            _remember(known.outlines, kind, outline)
+            if branch.place < self.group.size:
+                known.habits[branch.place].note(state, updates, written)
+            # The very first call may fill a table for good.
+            if (updates or written) and (branch.place or not is_first):
+                known.quiet_rounds = 0
+        elif earlier >= _WARMING_CALLS:
             self.report.shared_no_work(trace)
-        self.report.last_call = how
+        self.report.last_call = "on every rank alike" + (f", because {trace}" if trace else "")
         return result
 
-    def _take_turn(
-        self, kind: Hashable, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        message = None
-        if self.group.rank == len(self._open):
-            try:
-                name, group = self.within.name, self.within.group
-                args, kwargs = _counting_writes(args, kwargs)
-                with consistency_check(name, (args, kwargs), group, self.model, one_branch=True):
-                    result, trace = self._watched(partial(self.within, method), args, kwargs)
-                message = pack(f"{trace}, which the other ranks have missed" if trace else result)
-            except Exception as error:  # all ranks raise it, when they next meet
-                message = pack(Failure.of(error))
-        data, forms = outline = self._outlines[kind]
-        pending = [Pending.of(form, self.finish) for form in forms]
-        self._open.append(_Turn(kind, outline, pending, message))
-        self.report.last_call = f"branch {len(self._open)} of consecutive calls, on ranks of its own"
-        if len(self._open) == self.group.size:
+    def _take_turn(self, branch: Branch) -> Any:
+        known = self._known
+        team = Team(self.model, self.group, self.within, self.everyone)
+        self._round = current = self._round or Round(team, self.finish, self._numbers)
+        index = len(current.turns)
+        result = current.take_turn(
+            branch,
+            known.outlines[branch.kind],
+            known.habits[index],
+            traps=known.quiet_rounds < _QUIET_ROUNDS,
+            share=known.rounds < known.shares_until,
+        )
+        self.report.last_call = f"branch {index + 1} of consecutive calls, on ranks of its own"
+        if len(current.turns) == self.group.size:
             self.finish()
-        return unpack(Message(data, pending))
+        return result
 
-    def _watched(
-        self, method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Any, str | None]:
-        """The result of a call, and what else it did, if anything."""
-        state, generators = Watch(root_of(self.model, (args, kwargs))), generators_of((args, kwargs))
-        rng_state = rng_mark(generators)
-        state.keep_copies([x for x in state.tensors if type(x) is Tensor and x.is_inference()])
-        result = method(*args, **kwargs)
-        if state.written() or state.refilled() or any(state.changes()):
-            return result, "it changed the model, its arguments, or what its functions and hooks refer to"
-        if state.iterators:
-            return (
-                result,
-                f"it can reach a {type(state.iterators[0]).__name__}, whose state can't be compared",
+    def finish(self, early: bool = True) -> None:
+        """End the open round. A lone call that is needed ``early`` was no branch."""
+        known, current, self._round = self._known, self._round, None
+        if current is None:
+            return
+        if early and len(current.turns) == 1:
+            known.doubts.pop(current.turns[0].branch.kind, None)
+        known.rounds += 1
+        self._may_keep |= any(turn.kept for turn in current.turns)
+        if setback := current.meet():
+            self._recover(current, setback)
+            return
+        has_changed = any(turn.updates or turn.written for turn in current.turns)
+        known.quiet_rounds = 0 if has_changed else known.quiet_rounds + 1
+        known.debt = max(known.debt - 1, 0)
+        self._may_keep |= has_changed
+        current.apply()
+
+    def _recover(self, current: Round, setback: Setback) -> None:
+        known = self._known
+        if setback.is_final:
+            known.outlines.clear()
+            for index, address, key, _ in setback.mistakes:
+                turn = current.turns[index]
+                turn.habits.note(turn.state, [Update(turn.state.at(address), key, ())])
+            raise RuntimeError(
+                f"cfg_parallel ran a call on rank {setback.rank} alone, but {setback.reason}. Earlier calls "
+                "had not shown that, and the result is lost"
             )
-        drew = state.rng.changes() or rng_state != rng_mark(generators)
-        return result, "it drew random numbers" if drew else None
+        lessons = [setback.lacks_tensors and known.note_lack()]
+        for index, address, key, is_counter in setback.mistakes:
+            turn = current.turns[index]
+            node = turn.state.at(address)
+            is_news = id(node) not in turn.expected  # the repetition will show it
+            lessons.append(is_news or turn.habits.correct(turn.state, node, key, is_counter))
+        if not any(lessons):
+            known.debt += _COST_OF_A_SETBACK
+        if known.debt >= _MOST_DEBT:
+            known.debt, known.pause = _MOST_DEBT - 1, (_PAUSE, setback.reason)
+        current.repeat(self._again)
+        self.report.last_call = f"again on every rank, because {setback.reason}"
+        self.report.unshared[f"a round was made again, because {setback.reason}"] += 1
 
-
-def _counting_writes(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Replace inference tensors by copies that count writes. To compare values is to wait for the device."""
-    found = {id(x): x for x in (*args, *kwargs.values()) if type(x) is Tensor and x.is_inference()}
-    with torch.inference_mode(False):
-        copies = {key: x.clone() for key, x in found.items()}
-    return tuple(copies.get(id(x), x) for x in args), {
-        name: copies.get(id(x), x) for name, x in kwargs.items()
-    }
-
-
-def outline_of(message: Message) -> Outline:
-    return message.data, tuple(map(Form.of, message.tensors))
+    def _again(self, branch: Branch) -> Any:
+        with consistency_check(self.within.name, branch.inputs, self.everyone, self.model):
+            return self._together(branch)
 
 
 def _remember(table: dict[Hashable, Any], kind: Hashable, value: Any) -> None:

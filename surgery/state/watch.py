@@ -108,20 +108,33 @@ class Watch(Snapshot):
 
     def __init__(self, root: Any, *, code: bool = True) -> None:
         super().__init__(root, code=code)
+        self.count_writes()
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        self._compared: list[tuple[Tensor, Tensor]] = []
+
+    def count_writes(self) -> None:
+        """Start again from now."""
         with without_torch_function():
             self._counting = list(filterfalse(Tensor.is_inference, self.tensors))
             self._counts = write_counts(self._counting)
-        self._copies: list[tuple[Tensor, Tensor]] = []
 
-    def keep_copies(self, tensors: Iterable[Tensor]) -> None:
+    def take_copies(self) -> dict[int, Tensor]:
+        """Hand them over, by the ids of their originals."""
+        copies, self._copies, self._compared = self._copies, [], []
+        return {id(x): copy for x, copy in copies}
+
+    def keep_copies(self, tensors: Iterable[Tensor], *, compare: bool = True) -> None:
+        """Without ``compare``, they only serve to undo the writes that torch counts."""
         plain = [x for x in tensors if type(x) in (Tensor, nn.Parameter) and x.layout is torch.strided]
         plain = list(filterfalse(attrgetter("is_meta"), plain))
-        self._copies += zip(plain, map(Tensor.clone, map(Tensor.detach, plain)))
+        self._copies += (pairs := list(zip(plain, map(Tensor.clone, map(Tensor.detach, plain)))))
+        self._compared += pairs if compare else []
 
     def written(self) -> list[Tensor]:
         with without_torch_function():
             found = distinct([*compress(self._counting, map(ne, write_counts(self._counting), self._counts))])
-        return [*found.values(), *(x for x, copy in self._copies if id(x) not in found and not x.equal(copy))]
+        differing = (x for x, copy in self._compared if id(x) not in found and not x.equal(copy))
+        return [*found.values(), *differing]
 
     def restore_values(self) -> bool:
         """Undo the writes to tensors, if it has copies of them all."""

@@ -17,6 +17,7 @@ from surgery.comm.consistency import check_equal, consistency_check
 from surgery.comm.group import Group
 from surgery.comm.redistribute import tracks_grad
 from surgery.layers.conv import AXIS as WIDTH
+from surgery.layers.outputs import NotOnThisRank
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout
 from surgery.sharding.region import active_group, run_in_region
@@ -114,4 +115,4 @@ class Placement:
             layout = mine.spec.layout
             mine = local_shard(mine, replace(layout, bounds=(0, *[layout.period] * layout.group.size)))
         mine = full_tensor(mine)
-        return torch.empty(x.shape, dtype=x.dtype, device="meta") if self.group.rank else mine.contiguous()
+        return NotOnThisRank.like(x) if self.group.rank else mine.contiguous()

@@ -105,8 +105,7 @@ def test_consecutive_calls_run_on_separate_ranks(other):
 
 
 def count_calls(model, out):
-    model.calls = getattr(model, "calls", 0) + 1
-    return out * model.calls
+    return out * model.calls.add_(1)
 
 
 @pytest.mark.ranks(2)
@@ -118,6 +117,7 @@ def test_calls_that_leave_a_trace_are_made_by_all():
         torch.manual_seed(0)
         model = Denoiser().eval()
         model.after = effect
+        model.register_buffer("calls", torch.zeros(()))
         expected, _ = counted(sample, copy.deepcopy(model))
         assert_same(inferred(sample, apply_passes(model, ["cfg_parallel"]), 4, rank()), expected)
         assert reason in report(model).passes[0].last_call
@@ -126,8 +126,14 @@ def test_calls_that_leave_a_trace_are_made_by_all():
 @pytest.mark.ranks(2)
 def test_state_in_a_closure_is_a_trace():
     def denoiser():
-        model, outputs = Denoiser().eval(), []
-        model.after = lambda _, out: outputs.append(out) or out * len(outputs)
+        model, calls = Denoiser().eval(), 0
+
+        def after(_, out):
+            nonlocal calls
+            calls += 1
+            return out * calls
+
+        model.after = after
         return model
 
     model, reference = denoiser(), denoiser()

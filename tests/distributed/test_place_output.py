@@ -1,5 +1,8 @@
 """Where a result is left, and the progress bar."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 from helpers import Net, assert_same, counted, inferred, rank
@@ -77,3 +80,32 @@ def test_a_method_around_the_tiled_one(method, world_size):
     expected = inferred(model, z)
     surgery.apply_passes(model, ["vae_tile", ("place_output", {"on": "sharded", "method": method})])
     assert_placed(inferred(model, z), expected, "sharded" if method == "forward" else "all", world_size)
+
+
+@pytest.mark.ranks(2)
+@torch.no_grad()
+def test_a_rank_without_the_result_is_told_when_it_uses_it():
+    model, x = (
+        surgery.apply_passes(Net(torch.relu), ["patch_conv3d", "place_output"]),
+        torch.randn(1, 4, 2, 3, 7),
+    )
+    video = torch.stack([(frame / 2 + 0.5).clamp(0, 1) for frame in model(x).unbind(2)], 2)
+    assert video.shape == x.shape and video.is_meta == bool(rank())
+    uses = [
+        lambda: video.cpu().numpy(),
+        lambda: video.numpy(),
+        video.tolist,
+        lambda: bool(video.sum() > 0),
+        lambda: float(video.mean()),
+        lambda: video + x,
+        lambda: x.clone().copy_(video),
+        lambda: x.clone().add_(video),
+        lambda: f"{video.mean():.2f}",
+        lambda: x.clone().__setitem__(0, video[0]),
+    ]
+    for use in uses if rank() else ():
+        with pytest.raises(RuntimeError, match="place_output has left on the first rank"):
+            use()
+    assert ("place_output" in repr(pickle.loads(pickle.dumps(copy.deepcopy(video))))) == bool(rank())
+    with pytest.raises(RuntimeError, match="place_output has left on the first rank"):
+        model(video)

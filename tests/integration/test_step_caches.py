@@ -1,0 +1,97 @@
+"""Other libraries' step caches under ``cfg_parallel``, in a stock pipeline."""
+
+from functools import partial
+
+import diffusers
+import pytest
+import torch
+from support.guidance import check_requests
+
+from surgery import report
+
+STEPS = 5
+
+
+def pipeline():
+    torch.manual_seed(0)
+    transformer = diffusers.WanTransformer3DModel(
+        num_attention_heads=2,
+        attention_head_dim=12,
+        in_channels=4,
+        out_channels=4,
+        text_dim=16,
+        freq_dim=16,
+        ffn_dim=96,
+        num_layers=3,
+        rope_max_seq_len=16,
+    )
+    vae = diffusers.AutoencoderKLWan(base_dim=4, z_dim=4, num_res_blocks=1)
+    # cache-dit replaces the __call__ of the pipeline's class.
+    kind = type("WanPipeline", (diffusers.WanPipeline,), {})
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
+    pipe = kind(None, None, vae=vae, scheduler=scheduler, transformer=transformer.eval())
+    pipe.set_progress_bar_config(disable=True)
+    return pipe
+
+
+def request(pipe, seed, **options):
+    generator = torch.Generator().manual_seed(seed)
+    prompt, negative = torch.randn(2, 1, 3, 16, generator=generator)
+    sizes = {"height": 64, "width": 96, "num_frames": 1, "num_inference_steps": STEPS}
+    embeds = {"prompt_embeds": prompt, "negative_prompt_embeds": negative}
+    return pipe(**embeds, **sizes, generator=generator, output_type="latent", **options)[0]
+
+
+def fail(pipe, step, *_):
+    return {"": 1 / 0} if step == 2 else {}
+
+
+def with_diffusers_cache(kind):
+    pipe = pipeline()
+    pipe.transformer.enable_cache(
+        {
+            "first_block": lambda: diffusers.FirstBlockCacheConfig(threshold=0.6),
+            "magnitude": lambda: diffusers.MagCacheConfig(
+                mag_ratios=[1.0] * STEPS, num_inference_steps=STEPS
+            ),
+            "broadcast": lambda: diffusers.PyramidAttentionBroadcastConfig(
+                spatial_attention_block_skip_range=2, current_timestep_callback=lambda: pipe.current_timestep
+            ),
+        }[kind]()
+    )
+    return pipe
+
+
+def with_cache_dit(kind):
+    cache_dit = pytest.importorskip("cache_dit")
+    config = cache_dit.DBCacheConfig(Fn_compute_blocks=1, max_warmup_steps=1, residual_diff_threshold=0.6)
+    calibrator = cache_dit.TaylorSeerCalibratorConfig() if kind == "cache_dit_taylor" else None
+    cache_dit.enable_cache(pipe := pipeline(), cache_config=config, calibrator_config=calibrator)
+    return pipe
+
+
+def check_cache(kind, passes, world_size):
+    build = with_cache_dit if kind.startswith("cache_dit") else with_diffusers_cache
+    requests = [
+        partial(request, seed=0),
+        partial(request, seed=1, guidance_scale=1.0),
+        partial(request, seed=2, callback_on_step_end=fail),
+        partial(request, seed=3),
+        partial(request, seed=4),
+    ]
+    pipe, reference = build(kind), build(kind)
+    share = check_requests(pipe, {"transformer": passes}, requests, reference)
+    assert share < 1.35 / world_size, str(report(pipe))
+    assert not torch.allclose(request(reference, 4), request(pipeline(), 4)), "the cache should skip work"
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", ["first_block", "magnitude", "broadcast", "cache_dit", "cache_dit_taylor"])
+def test_each_branch_keeps_its_ranks(kind):
+    check_cache(kind, ["cfg_parallel"], 2)
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("kind", ["first_block", "broadcast", "cache_dit"])
+def test_with_ulysses(kind):
+    check_cache(kind, ["cfg_parallel", "ulysses"], 4)
