@@ -103,7 +103,8 @@ def test_offloaded_weights_are_not_split():
 
     pipe, request = flux()
     expected = generate(pipe, request)
-    accelerate.cpu_offload(pipe.transformer, torch.device("cpu"))
+    for part in pipe.transformer, pipe.vae:
+        accelerate.cpu_offload(part, torch.device("cpu"))
     apply_passes(pipe, ("auto", {"hardware": replace(SLOW, memory=3e5)}))
     assert not [entry.title for entry in report(pipe).passes if entry.name == "shard_weights"]
     assert_same(generate(pipe, request), expected)
