@@ -153,6 +153,8 @@ class TakeTurns:
                 return self._take_turn(branch)
             if known.pause[0]:
                 known.pause = known.pause[0] - 1, (reason := known.pause[1])
+            elif not branch.place and known.doubts.get(kind):
+                reason = "the caller uses the result or the changes of a call before it makes the next one"
             elif kind in known.traces and not branch.place and not known.leads(kind):
                 reason = "the call has one sample, and no other follows on the same latents"
             else:

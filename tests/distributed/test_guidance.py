@@ -226,7 +226,9 @@ def test_the_caller_sees_a_change_between_the_calls():
     def call(model, latents, prompt, *_):
         return model(latents, prompt * model.calls)
 
-    check_requests(EvenAndOdd(), ["cfg_parallel"], [request(0), request(1, call=call), request(2)])
+    model = EvenAndOdd()
+    check_requests(model, ["cfg_parallel"], [request(0, steps=2), request(1, call=call)])
+    assert "before it makes the next one" in reasons(model)
 
 
 @pytest.mark.ranks(2)

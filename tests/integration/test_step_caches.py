@@ -62,11 +62,11 @@ def with_diffusers_cache(kind):
     return pipe
 
 
-def with_cache_dit(kind):
+def with_cache_dit(kind, pipe=None):
     cache_dit = pytest.importorskip("cache_dit")
     config = cache_dit.DBCacheConfig(Fn_compute_blocks=1, max_warmup_steps=1, residual_diff_threshold=0.6)
     calibrator = cache_dit.TaylorSeerCalibratorConfig() if kind == "cache_dit_taylor" else None
-    cache_dit.enable_cache(pipe := pipeline(), cache_config=config, calibrator_config=calibrator)
+    cache_dit.enable_cache(pipe := pipe or pipeline(), cache_config=config, calibrator_config=calibrator)
     return pipe
 
 
@@ -95,3 +95,12 @@ def test_each_branch_keeps_its_ranks(kind):
 @pytest.mark.parametrize("kind", ["first_block", "broadcast", "cache_dit"])
 def test_with_ulysses(kind):
     check_cache(kind, ["cfg_parallel", "ulysses"], 4)
+
+
+@pytest.mark.ranks(2)
+def test_a_cache_that_wraps_the_spread_model():
+    def enable(pipe):
+        return request(with_cache_dit("cache_dit", pipe), 1)
+
+    requests = [partial(request, seed=0), enable, partial(request, seed=2)]
+    assert check_requests(pipeline(), {"transformer": ["cfg_parallel"]}, requests, pipeline()) < 0.65
