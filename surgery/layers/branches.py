@@ -86,15 +86,19 @@ class Traces:
         before = self._before
         if modified := [*self._not_for_one_rank(written), *before.refilled()]:
             return f"{CHANGED}: {name_of(before.paths[id(modified[0])])}, in place"
-        nodes = list({id(update.node): update.node for update in updates}.values())
-        open_to_traps = set(map(id, trappable(nodes, before)))
-        for node, key, _ in updates:
-            path = before.paths[id(node)]
-            if id(node) not in open_to_traps or path[0] == "inputs" or path[-1] in _TABLES:
-                return f"{CHANGED}: {name_of((*path, key))}"
+        portable = set(map(id, self.portable(updates)))
+        if other := next((update for update in updates if id(update) not in portable), None):
+            return f"{CHANGED}: {name_of((*before.paths[id(other.node)], other.key))}"
         if before.iterators:
             return f"it can reach a {type(before.iterators[0]).__name__}, whose state can't be compared"
         return "it drew random numbers" if self._has_drawn() else None
+
+    def portable(self, updates: Sequence[Update]) -> list[Update]:
+        """Those that other ranks can take over: traps can see their nodes, and they leave the weights."""
+        nodes = trappable(list({id(update.node): update.node for update in updates}.values()), self._before)
+        paths = {id(node): self._before.paths[id(node)] for node in nodes}
+        wanted = {key for key, path in paths.items() if path[0] != "inputs" and path[-1] not in _TABLES}
+        return [update for update in updates if id(update.node) in wanted]
 
     def _not_for_one_rank(self, written: Sequence[Tensor]) -> Iterator[Tensor]:
         """One rank may keep a tensor that is no input, weight or buffer, and has its memory to itself."""

@@ -5,6 +5,7 @@ the first still runs. That is done only for a kind of call that has been seen to
 on the very same latents, and to do nothing that the other ranks can't take over.
 """
 
+import json
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from itertools import count
@@ -14,6 +15,7 @@ from weakref import ref
 import torch
 from torch import Tensor, nn
 
+from surgery._digest import digest
 from surgery._snapshot import Snapshot
 from surgery._torch.compiler import uncompiled
 from surgery._tree import find, map_operands
@@ -202,24 +204,23 @@ class TakeTurns:
             outline = outline_of(pack(result))
         except TypeError:
             trace = "its result can't be pickled"
-        summary = (
-            f"!{trace}" if trace else state.outline([*updates, *(Update(x, ALL, None) for x in written)])
-        )
-        summaries = raise_together(None, self.everyone, "a call under cfg_parallel", summary=summary)
-        if (trace := min(summaries)).startswith("!"):
-            trace = trace[1:]
-        else:  # a hook may be there on one rank only
-            trace = f"{CHANGED}, and not alike on all ranks" if len(set(summaries)) > 1 else None
+        updates, written = traces.portable(updates), [] if trace else written
+        changes = state.outline([*updates, *(Update(x, ALL, None) for x in written)])
+        summary = json.dumps([trace or "", digest(changes.encode())])
+        heard = raise_together(None, self.everyone, "a call under cfg_parallel", summary=summary)
+        reasons, digests = zip(*map(json.loads, heard))
+        trace = max(reasons)
+        if len(set(digests)) > 1:  # a hook may be there on one rank only
+            trace = trace or f"{CHANGED}, and not alike on all ranks"
+        elif (updates or written) and branch.place < self.group.size:
+            known.habits[branch.place].note(state, updates, written)
+            if branch.place or not is_first:  # the very first call may fill a table for good
+                known.quiet_rounds = 0
 
         known.outlines.pop(kind, None)
         known.traces[kind] = earlier + 1 if trace else 0
         if not trace:
             _remember(known.outlines, kind, outline)
-            if branch.place < self.group.size:
-                known.habits[branch.place].note(state, updates, written)
-            # The very first call may fill a table for good.
-            if (updates or written) and (branch.place or not is_first):
-                known.quiet_rounds = 0
         elif earlier >= _WARMING_CALLS:
             self.report.shared_no_work(trace)
         self.report.last_call = "on every rank alike" + (f", because {trace}" if trace else "")

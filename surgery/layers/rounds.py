@@ -59,6 +59,7 @@ class Round:
         state, kept = Addresses(before), kept_among(before.tensors)
         if share and not index:
             share_all(kept)
+            kept = []
         kept = kept_among([*kept, *(self._claim(x, index) for x in habits.written(state))])
         pending = [Pending.of(form, self._wait) for form in outline[1]]
         expected = habits.expected(state) if traps else {}

@@ -1,6 +1,7 @@
 """``cfg_parallel`` on models that keep state from call to call, and on models that take lists."""
 
 import copy
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -277,6 +278,83 @@ def test_the_models_own_collectives_do_not_mix_the_branches(op):
     model.op = op
     share = check_requests(model, ["cfg_parallel"], [request(0)] * 2)
     assert (share == 0.5) if op == "MAX" else ("a collective of its own" in reasons(model))
+
+
+class Holder:
+    pass
+
+
+class Scripted(nn.Module):
+    """Runs a ``script`` of reads and writes of its state. Each step names a branch, or both, and a period."""
+
+    def __init__(self, script):
+        super().__init__()
+        self.script = script
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(5, 5), nn.Tanh()) for _ in range(3))
+        self.eval().reset()
+
+    def reset(self):
+        self.calls, self.holder, self.table, self.row = 0, Holder(), {"a": 1}, [0, 0.5]
+
+    def forward(self, latents, prompt):
+        x, (step, branch) = latents + prompt, divmod(self.calls, 2)
+        for index, block in enumerate(self.blocks):
+            for where, who, period, action, *details in self.script:
+                if where == index and who in (branch, None) and step % period == period - 1:
+                    x = x + 0.1 * getattr(self, action)(x, *details)
+            x = block(x)
+        self.calls += 1
+        return x
+
+    def get(self, place, key):
+        if place == "row":
+            return self.row[key == "a"]
+        return self.table.get(key, 0) if place == "table" else getattr(self.holder, key, 0)
+
+    def put(self, place, key, value):
+        if place == "holder":
+            setattr(self.holder, key, value)
+        else:
+            getattr(self, place)[key == "a" if place == "row" else key] = value
+        return 0
+
+    def read(self, x, *slot):
+        return self.get(*slot)
+
+    def count(self, x, *slot):
+        return self.put(*slot, self.get(*slot) + 1)
+
+    def flag(self, x, *slot):
+        return self.put(*slot, self.calls % 2 == 0)
+
+    def number(self, x, *slot):
+        return self.put(*slot, x.mean().item())
+
+    def tensor(self, x, *slot):
+        return self.put(*slot, x.sin())
+
+    def in_place(self, x, *slot):
+        return self.get(*slot).mul_(0.5).mean() if isinstance(self.get(*slot), torch.Tensor) else 0
+
+    def resize(self, x, place, key):
+        if place == "row":
+            self.row.append(0) if key == "a" or len(self.row) == 2 else self.row.pop()
+        else:
+            (self.table if place == "table" else vars(self.holder)).pop(key, None)
+        return 0
+
+    def length(self, x, place, key):
+        return len(vars(self.holder) if place == "holder" else getattr(self, place))
+
+
+@pytest.mark.ranks(2)
+def test_random_scripts_of_reads_and_writes(trial):
+    actions = ["read", "read", "count", "flag", "number", "tensor", "in_place", "resize", "length"]
+    choices = range(3), [0, 1, None], [1, 1, 2, 3], actions, ["holder", "table", "row"], "ab"
+    for seed in range(192 + trial * 8, 200 + trial * 8):
+        chance = random.Random(seed)
+        script = [tuple(map(chance.choice, choices)) for _ in range(chance.randint(2, 9))]
+        check_requests(Scripted(script), ["cfg_parallel"], [request(0, steps=7), request(1, steps=4)])
 
 
 class Listed(Denoiser):
