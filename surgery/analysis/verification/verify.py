@@ -19,6 +19,7 @@ from surgery.analysis.verification.result import Verification
 from surgery.api import Passes
 from surgery.comm.group import Group
 from surgery.comm.host import gather_text
+from surgery.layers.outputs import NotOnThisRank
 from surgery.mesh.mesh import MeshLike
 from surgery.reporting import report
 from surgery.rewrite.edits import wrapper_of
@@ -107,7 +108,7 @@ def as_placed(trial: Trial, model: Any, expected: Observation) -> Observation:
         if not isinstance(x, Tensor) or not x.ndim or placement.on == "all":
             return x
         if placement.on == "first":
-            return x.to("meta") if placement.group.rank else x
+            return NotOnThisRank.like(x) if placement.group.rank else x
         return Layout.even(placement.group, placement.dim % x.ndim, x.size(placement.dim)).take(x)
 
     return replace(expected, outputs={name: placed(x) for name, x in expected.outputs.items()})
