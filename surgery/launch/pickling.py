@@ -62,11 +62,10 @@ class _NoGradient(torch.autograd.Function):
 
 
 class _Pickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, shared: Sequence[type], buffers: Buffers | None, refer: Any) -> None:
+    def __init__(self, file: io.BytesIO, buffers: Buffers | None, refer: Any) -> None:
         super().__init__(file)
         self._buffers, self._refer = buffers, refer
         self.copied: list[type] = []
-        self._numbers = {id(cls): number for number, cls in enumerate(shared)}
 
     def persistent_id(self, value: Any) -> Any:
         if self._refer is not None and (token := self._refer(value)) is not None:
@@ -75,7 +74,7 @@ class _Pickler(cloudpickle.Pickler):
             return value._asdict()
         if isinstance(value, torch.device) and value.index is not None:
             return value.type, value.index
-        return self._numbers.get(id(value))
+        return None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # cloudpickle drops the file name, which tracebacks need
@@ -86,12 +85,18 @@ class _Pickler(cloudpickle.Pickler):
             return getattr, (dataclasses, "MISSING")
         if self._buffers is not None and type(value) is torch.Generator:
             return torch.Generator, (value.device,), state_of(value), None, None, set_state
-        if self._buffers is not None and _is_plain(value):
+        if self._buffers is not None and is_plain(value):
             order = stride_order(value)
             strides = dense_strides(value.shape, order)
             values = _Values(len(self._buffers), tuple(value.shape), strides, value.dtype, str(value.device))
             self._buffers.append(bytes_of(value.detach().permute(order)))
             return _tensor, (values, value.requires_grad, value.is_leaf, vars(value))
+        if (
+            self._buffers is not None
+            and type(value).__reduce_ex__ is Tensor.__reduce_ex__
+            and not value.is_leaf
+        ):
+            return _tensor, (value.detach(), True, False, vars(value))  # torch would make it a leaf
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented:
             self.copied.append(value)
@@ -99,7 +104,6 @@ class _Pickler(cloudpickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    shared: Sequence[type]
     device: torch.device | None
     buffers: Sequence[Any]
     resolve: Any
@@ -110,8 +114,6 @@ class _Unpickler(pickle.Unpickler):
             return self.resolve(key[0])
         if isinstance(key, dict):
             return self._load_values(_Values(**key))
-        if isinstance(key, int):
-            return self.shared[key]
         return self.device if self.device and self.device.type == key[0] else torch.device(*key)
 
     def find_class(self, module: str, name: str) -> Any:
@@ -131,7 +133,7 @@ class _Unpickler(pickle.Unpickler):
         return tensor.set_(storage, 0, values.shape, values.strides).to(device)
 
 
-def _is_plain(value: Any) -> bool:
+def is_plain(value: Any) -> bool:
     is_dense = type(value) is Tensor and value.layout is torch.strided
     return is_dense and not (value.is_meta or value.is_quantized or value.is_nested)
 
@@ -154,17 +156,13 @@ def _load_storage(device: torch.device, data: bytes) -> Any:
 
 
 def dumps(
-    value: Any,
-    shared: Sequence[type] = (),
-    *,
-    buffers: Buffers | None = None,
-    refer: Callable[[Any], Any] | None = None,
+    value: Any, *, buffers: Buffers | None = None, refer: Callable[[Any], Any] | None = None
 ) -> tuple[bytes, list[type]]:
-    """The bytes, and the classes that they hold copies of. The other side has the ``shared`` ones.
+    """The bytes, and the classes that they hold copies of.
 
     ``refer`` may give a token to send in place of an object, or None.
     """
-    pickler = _Pickler(file := io.BytesIO(), shared, buffers, refer)
+    pickler = _Pickler(file := io.BytesIO(), buffers, refer)
     pickler.dump(value)
     pickler.dump(copied := list(pickler.copied))
     return file.getvalue(), copied
@@ -172,9 +170,8 @@ def dumps(
 
 def loads(
     data: bytes,
-    shared: Sequence[type] = (),
-    device: torch.device | None = None,
     *,
+    device: torch.device | None = None,
     buffers: Sequence[Any] = (),
     resolve: Callable[[Any], Any] | None = None,
     from_host: bool = False,
@@ -184,6 +181,6 @@ def loads(
     So do the tensors in ``buffers`` that were on any accelerator, and with ``from_host`` all of them.
     """
     unpickler = _Unpickler(io.BytesIO(data))
-    unpickler.shared, unpickler.device = shared, device
+    unpickler.device = device
     unpickler.buffers, unpickler.resolve, unpickler.from_host = buffers, resolve, from_host
     return unpickler.load(), unpickler.load()

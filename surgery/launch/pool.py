@@ -114,7 +114,7 @@ class RankPool:
                     _stop(self._workers, os.getpid())  # the others may be stuck in a collective
         if failures := {rank: answer.content for rank, answer in answers.items() if answer.kind != "result"}:
             raise RankError(failures)
-        return [loads(answers[rank].content, classes)[0] for rank in range(world_size)]
+        return [loads(answers[rank].content, resolve=classes.__getitem__)[0] for rank in range(world_size)]
 
     def open(self) -> "RankPool":
         """Serve ``surgery.run`` and ``surgery.verify`` until ``close()``.

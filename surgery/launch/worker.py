@@ -138,8 +138,9 @@ def _answer(rank: int, job: JobConfig, task: Any) -> Message:
 
 
 def _pickled(result: Any, classes: list[type]) -> bytes:
+    numbers = {id(cls): number for number, cls in enumerate(classes)}
     try:
-        return dumps(result, classes)[0]
+        return dumps(result, refer=lambda value: numbers.get(id(value)))[0]
     except (TypeError, pickle.PicklingError) as error:
         raise TypeError(f"the result can't be sent back: {error}") from None
 

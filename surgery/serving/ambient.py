@@ -13,8 +13,8 @@ from surgery._rng import set_state, state_of
 from surgery._torch.seeds import pending_seed
 from surgery.comm.generators import generator_classes
 
-#: By name, the state of each global generator. An accelerator's may be a seed.
-States = dict[str, bytes | int]
+#: The state of each generator, and of the global ones by name. An accelerator's may be a seed.
+States = dict[Any, bytes | int]
 
 
 def _flag(owner: Any, name: str) -> tuple[Any, Any]:

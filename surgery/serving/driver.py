@@ -11,18 +11,21 @@ from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
 from itertools import count
+from types import GeneratorType
 from typing import Any
 
 import torch
 
 from surgery.launch.channel import Message
 from surgery.launch.pool import RankError
-from surgery.serving.ambient import States, adopt_random_states
+from surgery.serving.ambient import States
+from surgery.serving.arguments import Originals
 from surgery.serving.callbacks import package_of, stays, warn_of_collecting
 from surgery.serving.endpoint import MODEL, Endpoint
 from surgery.serving.errors import FROM_CALLER
 from surgery.serving.exchange import Exchange
 from surgery.serving.log import Entry, Log
+from surgery.serving.model import weights_digest
 from surgery.serving.ranks import Ranks
 from surgery.serving.reference import Description, Handle, Kind, Operation, Reference, refer_to
 from surgery.serving.turns import Turn, Turns
@@ -152,6 +155,11 @@ class Driver(Endpoint):
                         f"the ranks were restarted, but the model can't be restored: {exchange.call.name} "
                         "has failed"
                     ) from self._error(exchange)
+            if self.references[MODEL]._surgery_query(weights_digest) != self._log.weights:
+                raise RuntimeError(
+                    "the ranks were restarted, but the model can't be restored: its weights have come out "
+                    "differently. Has a file changed since they were loaded from it?"
+                )
         except BaseException:
             self._ranks.stop()
             raise
@@ -171,7 +179,8 @@ class Driver(Endpoint):
             message = message._replace(content=call)
         exported = {key: value for key, value in self.objects.items() if key[0] == number}
         entry = Entry(message, [handle.origin for handle in used if handle.origin], exported)
-        self._wait_for(exchange := Exchange(message, self._ranks.size, entry))
+        with self.sharing_generators(number, nodes):
+            self._wait_for(exchange := Exchange(message, self._ranks.size, entry, nodes))
 
         reply = exchange.answers[min(exchange.answers)]
         try:
@@ -206,7 +215,7 @@ class Driver(Endpoint):
                     deadline = min(deadline or float("inf"), time.monotonic() + _GRACE_SECONDS)
                 elif exchange.is_deadlocked:
                     break
-                elif deadline is None and exchange.workers > 1 and (exchange.answers or exchange.asking):
+                elif deadline is None and exchange.has_waiting_ranks:
                     deadline = time.monotonic() + self._timeout
             if not exchange.is_answered and not (exchange.failures and is_outermost):
                 ranks.stop(str(error := exchange.disagreement()))
@@ -247,8 +256,16 @@ class Driver(Endpoint):
         number = message.content.number
 
         def run(operation: Operation) -> Any:
+            originals = Originals([node for each in self._open for node in each.nodes])
             try:
-                return operation.function(*operation.args, **operation.kwargs)
+                result = operation.function(*operation.args, **operation.kwargs)
+                if (changed := originals.changed()) is not None:
+                    raise RuntimeError(
+                        f"{operation.name} has changed a {type(changed).__name__} among the arguments of the "
+                        "running request, but the ranks work on copies of those. Return the new value, or "
+                        "assign it to an attribute of the model"
+                    )
+                return result
             except Exception as error:
                 self._raised[number] = error
                 raise
@@ -291,8 +308,10 @@ class Driver(Endpoint):
         changes = (
             [exchange.entry] if exchange.entry and answer.is_change and not has_failed else exchange.changes
         )
+        if changes and answer.weights is not None:
+            changes[-1].weights = answer.weights
         if self._open:
-            if not (call.kind is Kind.CHANGE and call.name.startswith("_")):  # a flag of the running request
+            if not call.sets_a_flag:
                 self._open[-1].changes += changes
             return
         if (log := self._log) is not None and not self._is_closed:
@@ -310,7 +329,7 @@ class Driver(Endpoint):
         """Only those that the ranks have used, since other threads may have used the rest."""
         if not self._is_replaying:
             used = {name: state for name, state in states.items() if state != self._random.get(name)}
-            adopt_random_states(used, self.device_type)
+            self.adopt_random_states(used)
 
     def _error(self, exchange: Exchange) -> Exception:
         rank = exchange.culprit or 0
@@ -322,6 +341,8 @@ class Driver(Endpoint):
 
     def describe(self, value: Any) -> Description:
         """On the ranks, a callback is an instance of the nearest class of its own that they have."""
+        if isinstance(value, GeneratorType):
+            return Description.of(value, GeneratorType)
         known = (
             cls for cls in type(value).__mro__ if id(cls) in self.shared or package_of(cls) in self.libraries
         )

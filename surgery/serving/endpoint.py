@@ -9,29 +9,30 @@ import pickle
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
-from types import FunctionType
-from typing import Any, NamedTuple
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple, cast
 from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from surgery._classes import per_class
-from surgery._tree import ATOMS, contents, replace
+from surgery._rng import is_generator, set_state, state_of
+from surgery._tree import replace
 from surgery.launch.channel import Message
 from surgery.launch.pickling import dumps, loads
-from surgery.serving.ambient import Modes, States, random_states
+from surgery.serving.ambient import Modes, States, adopt_random_states, random_states
+from surgery.serving.arguments import Copies, make_changes, survey
 from surgery.serving.errors import Raised, assembled, parts
 from surgery.serving.read_only import read_only
 from surgery.serving.reference import Description, Handle, Kind, Operation, is_reference, refer_to
-from surgery.state.watch import Changes, Watch
+from surgery.state.watch import Changes
 
 #: The key of the model. Any other object's is the number of the call that exported it, and an index.
 MODEL = (0, 0)
 
 _MINE, _YOURS, _ARGUMENT, _CLASS = range(4)
+_COMPUTING = (Kind.REQUEST, Kind.METHOD)
 
 
 class Packet(NamedTuple):
@@ -56,6 +57,11 @@ class Call(NamedTuple):
     live: frozenset[Any] | None = None
     folder: str | None = None
 
+    @property
+    def sets_a_flag(self) -> bool:
+        """Whether a callback sets one of the running request's, as ``pipe._interrupt`` is."""
+        return self.live is None and self.kind is Kind.CHANGE and self.name.startswith("_")
+
 
 class Answer(NamedTuple):
     number: Any
@@ -67,6 +73,8 @@ class Answer(NamedTuple):
     is_change: bool = False
     #: Whether it has written to the weights.
     has_written: bool = False
+    #: After either, the digest of the weights.
+    weights: int | None = None
 
 
 class Endpoint(ABC):
@@ -94,6 +102,8 @@ class Endpoint(ABC):
         self.speaks = True
         #: Whether host tensors that arrive are to be moved to ``device``.
         self.from_host = False
+        #: Those among the arguments of the running calls. A callback may draw from them too.
+        self._generators: dict[Any, Any] = {}
 
     @abstractmethod
     def perform(self, operation: Operation) -> Any:
@@ -110,6 +120,23 @@ class Endpoint(ABC):
 
     def keep_only(self, live: frozenset[Any]) -> None:
         self.objects = {key: value for key, value in self.objects.items() if key in live or key == MODEL}
+
+    @contextmanager
+    def sharing_generators(self, number: Any, nodes: list[Any]) -> Iterator[None]:
+        outer = self._generators
+        self._generators = outer | {(number, i): x for i, x in enumerate(nodes) if is_generator(type(x))}
+        try:
+            yield
+        finally:
+            self._generators = outer
+
+    def random_states(self) -> States:
+        return random_states(self.device_type) | {key: state_of(x) for key, x in self._generators.items()}
+
+    def adopt_random_states(self, states: States) -> None:
+        adopt_random_states(states, self.device_type)
+        for key in states.keys() & self._generators.keys():
+            set_state(self._generators[key], cast(bytes, states[key]))
 
     def describe(self, value: Any) -> Description:
         return Description.of(value)
@@ -136,27 +163,26 @@ class Endpoint(ABC):
         kind, name, function, args, kwargs = operation
         args, kwargs = self.gathered((args, kwargs))
         nodes, staying = survey((args, kwargs), stays)
-        nodes = nodes if kind in (Kind.REQUEST, Kind.METHOD) else []
+        if kind not in _COMPUTING:  # its other arguments may come to hold parts of the model
+            nodes = [x for x in nodes if isinstance(x, Tensor) or is_generator(type(x))]
         buffers: list[bytearray] = []
         tokens = self._export(number, staying)
         packet = self._pack((function, args, kwargs, nodes), buffers, tokens, used, f"an argument of {name}")
-        call = Call(
-            number, kind, name, packet, Modes.current(self.device_type), random_states(self.device_type)
-        )
+        call = Call(number, kind, name, packet, Modes.current(self.device_type), self.random_states())
         return Message("call", call, buffers), nodes
 
     def answer(self, message: Message, run: Callable[[Operation], Any]) -> Message:
         """Have ``run`` perform a call's operation."""
         call: Call = message.content
-        result = error = watch = None
+        result = error = copies = None
         nodes: list[Any] = []
         try:
             assert call.packet is not None
             from_host = self.from_host and call.kind is not Kind.CHANGE
             with torch.inference_mode(False):  # torch counts no writes to inference tensors
                 function, args, kwargs, nodes = self._unpack(call.packet, message.buffers, from_host)
-            watch = Watch(nodes, code=False) if nodes and self.speaks else None
-            with call.modes.entered():
+            copies = Copies(nodes, call.kind in _COMPUTING) if nodes and self.speaks else None
+            with call.modes.entered(), self.sharing_generators(call.number, nodes):
                 result = self.gathered(run(Operation(call.kind, call.name, function, args, kwargs)))
         except Exception as raised:
             error = raised
@@ -164,7 +190,7 @@ class Endpoint(ABC):
         buffers: list[bytearray] = []
         is_late = error is None
         packet, tokens = None, {id(node): (_ARGUMENT, index) for index, node in enumerate(nodes)}
-        changes = Changes() if watch is None else _changes(watch, tokens)
+        changes = Changes() if copies is None else copies.changes()
         try:
             if call.kind is not Kind.COPY:
                 stays = (lambda x: not _is_data(x)) if call.kind is Kind.READ else self.is_live
@@ -175,9 +201,7 @@ class Endpoint(ABC):
         except Exception as raised:
             error = error or raised
         told = None if error is None else self._told(error, buffers)._replace(is_late=is_late)
-        answer = Answer(
-            call.number, packet, told, random_states(self.device_type), frozenset(self.references)
-        )
+        answer = Answer(call.number, packet, told, self.random_states(), frozenset(self.references))
         return Message("answer", answer, buffers)
 
     def outcome(self, message: Message, kind: Kind, nodes: list[Any]) -> Any:
@@ -185,8 +209,7 @@ class Endpoint(ABC):
         if (packet := message.content.packet) is None:
             return None
         result, changes = self._unpack(packet, message.buffers, self.from_host, nodes)
-        with torch.no_grad():
-            changes.apply(_write)
+        make_changes(changes)
         if kind is Kind.READ:
             return read_only(result)
         return result if kind is Kind.COPY else replace(nn.Parameter, read_only, result)
@@ -261,35 +284,6 @@ class Endpoint(ABC):
         return value
 
 
-def survey(tree: Any, stays: Callable[[Any], bool]) -> tuple[list[Any], list[Any]]:
-    """The mutable objects in ``tree`` whose copies have the same parts, and those that ``stays`` picks."""
-    nodes, staying, seen, stack = [], [], set(), [tree]
-    while stack:
-        node = stack.pop()
-        if is_reference(node) or isinstance(node, (*ATOMS, type)) or id(node) in seen:
-            continue
-        seen.add(id(node))
-        if not isinstance(node, (Tensor, tuple, list, dict)) and stays(node):
-            staying.append(node)
-        elif isinstance(node, Tensor):
-            nodes.append(node)
-        elif not _pickles_itself(type(node)):
-            nodes += [] if isinstance(node, tuple) else [node]
-            stack += [value for _, value in reversed(contents(node))]
-    return nodes, staying
-
-
-@per_class
-def _pickles_itself(cls: type) -> bool:
-    """As images and modules do. A config or an output that is a dict still has its items."""
-    methods = (getattr(cls, name, None) for name in ("__getstate__", "__setstate__"))
-    return (
-        not issubclass(cls, dict)
-        and cls.__module__ != "random"
-        and any(isinstance(x, FunctionType) for x in methods)
-    )
-
-
 def _is_data(value: Any) -> bool:
     """Whether it is an array, a set, or a value that can't change, such as a path or a frozen dataclass."""
     cls = type(value)
@@ -298,16 +292,3 @@ def _is_data(value: Any) -> bool:
     if cls.__module__.partition(".")[0] in sys.stdlib_module_names:
         return cls in (set, bytearray) or cls.__hash__ not in (None, object.__hash__)
     return cls.__module__ == "numpy" or getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
-
-
-def _changes(watch: Watch, own: dict[int, Any]) -> Changes:
-    """Those to the objects that the other end has too."""
-    lists: Any = watch.all_changes(x for x in watch.written() if id(x) in own)
-    return Changes._make([entry for entry in each if id(entry[0]) in own] for each in lists)
-
-
-def _write(tensor: Tensor, values: Tensor) -> None:
-    if tensor.shape == values.shape:
-        tensor.copy_(values)
-    else:
-        tensor.data = values.to(tensor.device)

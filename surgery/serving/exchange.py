@@ -1,6 +1,7 @@
 """One of the caller's calls, and what the ranks have made of it."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from surgery.launch.channel import Message
 from surgery.launch.pool import RankError
@@ -17,6 +18,8 @@ class Exchange:
     size: int
     #: It, as the log would have it.
     entry: Entry | None = None
+    #: The mutable parts of its arguments.
+    nodes: list[Any] = field(default_factory=list)
     #: By rank.
     answers: dict[int, Message] = field(default_factory=dict)
     #: The ranks' own calls. One is served when all ranks have made it.
@@ -41,6 +44,11 @@ class Exchange:
     @property
     def is_asked(self) -> bool:
         return len(self.asking) == self.workers and len({x.content.name for x in self.asking.values()}) == 1
+
+    @property
+    def has_waiting_ranks(self) -> bool:
+        """Whether any have done their part, so that the others should soon have too."""
+        return 0 in self.answers if self.workers == 1 else bool(self.answers or self.asking)
 
     @property
     def is_deadlocked(self) -> bool:

@@ -1,6 +1,5 @@
 """The calls that have made the model what it is, for new ranks to repeat."""
 
-import os
 import pickle
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -19,6 +18,8 @@ class Entry:
     needs: list["Entry"]
     #: By key, the caller's objects that it refers to.
     exported: dict[Any, Any]
+    #: The digest of the weights after it, if it is a change.
+    weights: int | None = None
 
 
 class Log:
@@ -30,6 +31,8 @@ class Log:
         self.exported: dict[Any, Any] = {}
         #: Why the log can't restore the model, if it can't.
         self.gap: str | None = None
+        #: The digest of the weights that it has to restore.
+        self.weights: int | None = None
 
     def add(self, entries: Iterable[Entry]) -> None:
         """Write those that are new, and the ones that they need, in the order of the calls."""
@@ -48,10 +51,11 @@ class Log:
             except OSError as error:
                 self.gap = f"a change could not be logged ({error})"
             self.exported |= entry.exported
+            self.weights = self.weights if entry.weights is None else entry.weights
             entry.message, entry.needs = None, []
 
     def __iter__(self) -> Iterator[Message]:
-        self._file.seek(0, os.SEEK_SET)
+        self._file.seek(0)
         while self._file.tell() < self._end:
             yield pickle.load(self._file)
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from surgery._code import is_users
+from surgery._digest import bytes_of, digest
 from surgery._torch import without_any_torch_function
 from surgery._torch.bulk import modules_in, slots_of, write_counts
 from surgery.api import apply_passes
@@ -23,6 +24,8 @@ from surgery.sharding.subclass import DistributedTensor
 
 #: Along these, the ranks run different parts of one call.
 _TAKING_TURNS = {"cfg", "tile", "pipeline"}
+#: The bytes of each weight that go into the digest. Their stride is odd, to meet every byte of a value.
+_SAMPLES = 64
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,23 @@ def takes_turns(model: Any) -> bool:
         or any(step.mesh.sizes.get(axis, 1) > 1 for axis in _TAKING_TURNS & {*step.applied.axes})
         for _, step in all_steps(model)
     )
+
+
+def weights_digest(model: Any) -> int:
+    """Of a few bytes of each whole parameter. An offloaded one may have none."""
+    parts = filterfalse(is_offloaded, parts_of(model))
+    weights = [
+        x
+        for x in slots_of(modules_in(list(parts))).tensors
+        if type(x) is nn.Parameter and x.layout is torch.strided
+    ]
+    with without_any_torch_function():
+        flat = (
+            x.detach().contiguous().view(-1).view(torch.uint8)
+            for x in weights
+            if not (x.is_meta or x.is_quantized)
+        )
+        return digest(b"".join(bytes_of(x[:: len(x) // _SAMPLES | 1]) for x in flat))
 
 
 class WeightCounts:

@@ -20,6 +20,7 @@ from surgery.recipe import Recipe
 from surgery.registry.compose import resolve
 from surgery.serving.driver import Driver
 from surgery.serving.model import Blueprint, check_model, home_of, is_builder, libraries_of
+from surgery.serving.patches import check_patches, patches_around
 from surgery.serving.ranks import Archive, JobRanks, OwnRanks, follow
 from surgery.serving.reference import Kind, Operation, Reference
 
@@ -92,6 +93,7 @@ def parallelize(
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False):
             fast = driver.perform(Operation(Kind.CHANGE, "building the model", id, (), {}))
         driver.libraries = fast._surgery_query(libraries_of)
+        check_patches(*fast._surgery_query(patches_around))
     except BaseException:
         driver.close()
         raise

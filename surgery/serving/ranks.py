@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import repeat
 from typing import Any, NoReturn
 
 from surgery.comm.host import HostGroup
@@ -33,6 +34,8 @@ _CLOSING_SECONDS = 30
 class Ranks(ABC):
     """Threads do the sending and the receiving, so that an interrupt can't leave half a message behind.
 
+    Each rank has its own two, so one that has stopped reading keeps nothing from the others.
+
     Attributes:
         inbox: Each message with its rank. A rank's last one is ``closed``, or tells of its end.
         is_stopped: Whether ``stop`` has been called.
@@ -41,13 +44,13 @@ class Ranks(ABC):
     def __init__(self, channels: Sequence[Channel], receivers: Sequence[Callable[[], Message]]) -> None:
         self.size, self.is_stopped = len(channels), False
         self.inbox: queue.SimpleQueue[tuple[int, Message]] = queue.SimpleQueue()
-        self._outbox: queue.SimpleQueue[Message] = queue.SimpleQueue()
+        self._outboxes = [queue.SimpleQueue[Message]() for _ in channels]
         self._threads = [_started(self._read, rank, receive) for rank, receive in enumerate(receivers)]
-        self._threads.append(_started(self._write, channels))
+        self._threads += [_started(self._write, *pair) for pair in zip(self._outboxes, channels)]
 
     def send(self, message: Message) -> None:
-        """To all."""
-        self._outbox.put(message)
+        """To all. No Python runs in between, so no interrupt and no other thread's message can."""
+        list(map(queue.SimpleQueue.put, self._outboxes, repeat(message)))
 
     @abstractmethod
     def stop(self, reason: str | None = None) -> None:
@@ -59,13 +62,12 @@ class Ranks(ABC):
             del message
         self.inbox.put((rank, message))
 
-    def _write(self, channels: Sequence[Channel]) -> None:
+    def _write(self, outbox: queue.SimpleQueue[Message], channel: Channel) -> None:
         kind = ""
         while kind not in ("close", "abort"):
-            kind = (message := self._outbox.get()).kind
-            for channel in channels:
-                with suppress(ConnectionError):  # its reader tells of that
-                    channel.send(message)
+            kind = (message := outbox.get()).kind
+            with suppress(ConnectionError):  # its reader tells of that
+                channel.send(message)
             del message
 
 

@@ -8,13 +8,27 @@ import torch
 from torch import Tensor
 
 from surgery._torch import without_torch_function
+from surgery._tree import rebuilt
+from surgery.serving.reference import itself
 
-_IN_PLACE = {
-    f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "pow", "and", "or", "xor")
-}
-_WRITES = {"__set__", "__setitem__", "__delitem__", "__setattr__", *_IN_PLACE}
+_OPERATORS = (
+    "add",
+    "sub",
+    "mul",
+    "truediv",
+    "floordiv",
+    "mod",
+    "pow",
+    "and",
+    "or",
+    "xor",
+    "lshift",
+    "rshift",
+)
+_WRITES = {"__set__", "__setitem__", "__delitem__", "__setattr__", *(f"__i{x}__" for x in _OPERATORS)}
 _MUTATORS = {"append", "extend", "insert", "pop", "popitem", "remove", "clear", "sort", "reverse", "update"}
-_MUTATORS |= {"setdefault", "add", "discard", "__setitem__", "__delitem__", "__setattr__"}
+_MUTATORS |= {"setdefault", "add", "discard", *_WRITES}
+_MUTATORS |= {f"{name}_update" for name in ("difference", "intersection", "symmetric_difference")}
 
 
 def read_only(value: Any) -> Any:
@@ -22,8 +36,8 @@ def read_only(value: Any) -> Any:
     cls = type(value)
     if cls in (Tensor, torch.nn.Parameter) and value.layout is torch.strided:
         return value.as_subclass(ReadOnlyTensor)
-    if cls is tuple:
-        return tuple(map(read_only, value))
+    if cls is tuple or (issubclass(cls, tuple) and hasattr(cls, "_fields")):
+        return rebuilt(value, dict(enumerate(map(read_only, value))))
     if issubclass(cls, dict):
         return _protected(_Dict, {key: read_only(item) for key, item in value.items()}, value)
     if cls in (list, set):
@@ -56,7 +70,7 @@ class ReadOnlyTensor(Tensor):
         return result
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _same, (self._plain(),)
+        return itself, (self._plain(),)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return self._plain()
@@ -65,19 +79,16 @@ class ReadOnlyTensor(Tensor):
         return self.detach().clone().requires_grad_(self.requires_grad)
 
 
-def _same(value: Any) -> Any:
-    return value
-
-
 class _Protected:
     _original: Any
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _same, (self._original,)
+        return itself, (self._original,)
 
     def __getattr__(self, name: str) -> Any:
         """Of a subclass, such as a config that shows its items as attributes."""
-        return read_only(getattr(self._original, name))
+        found = getattr(self._original, name)
+        return _refuse if name == "move_to_end" else read_only(found)
 
 
 def _refusing(base: type) -> Callable[[Any], Any]:

@@ -61,9 +61,11 @@ class Description(NamedTuple):
     @staticmethod
     def of(value: Any, base: type | None = None) -> "Description":
         cls, is_method = type(value), inspect.isroutine(value)
-        specials = frozenset(name for name in _SPECIALS if any(vars(x).get(name) for x in cls.__mro__))
+        bases = () if is_method else cls.__mro__[:-1]
+        specials = {name for name in _SPECIALS if any(vars(x).get(name) for x in bases)}
+        specials |= {"__call__"} if callable(value) else set()
         name = str(getattr(value, "__name__", "")) if is_method else ""
-        return Description(f"function {name}" if is_method else cls.__name__, name, specials, base)
+        return Description(f"function {name}" if is_method else cls.__name__, name, frozenset(specials), base)
 
 
 class Handle:
@@ -81,7 +83,15 @@ class Handle:
         self.keeps: Any = None
 
 
-class Reference:
+class _Sealed(type):
+    def __setattr__(cls, name: str, value: Any) -> NoReturn:
+        raise TypeError(
+            f"this is the class of a reference, so the object would not get {name}. Patch the object's own "
+            "class with on_ranks(function)"
+        )
+
+
+class Reference(metaclass=_Sealed):
     __slots__ = ("__weakref__", "_surgery_handle")
     _surgery_handle: Handle
 
@@ -103,7 +113,7 @@ class Reference:
         return list(perform(self, Kind.COPY, "dir", dir))
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return perform(self, Kind.COPY, "deepcopy", _itself)
+        return perform(self, Kind.COPY, "deepcopy", itself)
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TypeError(f"{self!r} can't be pickled here. copy.deepcopy gives a copy of the object")
@@ -145,7 +155,7 @@ def perform(reference: Reference, kind: Kind, name: str, function: Callable[...,
     return reference._surgery_handle.owner.perform(Operation(kind, name, function, (reference, *args), {}))
 
 
-def _itself(value: Any) -> Any:
+def itself(value: Any) -> Any:
     return value
 
 
@@ -195,6 +205,7 @@ _SPECIALS: dict[str, Callable[..., Any]] = {
             ("__setitem__", Kind.CHANGE, operator.setitem),
             ("__delitem__", Kind.CHANGE, operator.delitem),
             ("__contains__", Kind.READ, operator.contains),
+            ("__eq__", Kind.READ, operator.eq),
             ("__len__", Kind.READ, len),
             ("__bool__", Kind.READ, bool),
             ("__iter__", Kind.REQUEST, iter),
@@ -207,5 +218,6 @@ _SPECIALS: dict[str, Callable[..., Any]] = {
 
 @cache
 def _class_with(base: type, specials: frozenset[str]) -> type:
-    members = {name: _SPECIALS[name] for name in specials if name not in vars(base)}
-    return type(base.__name__, (base,), {"__slots__": (), "__module__": base.__module__, **members})
+    members: dict[str, Any] = {name: _SPECIALS[name] for name in specials if name not in vars(base)}
+    members |= {"__slots__": (), "__module__": base.__module__, "__hash__": object.__hash__}
+    return _Sealed(base.__name__, (base,), members)

@@ -19,10 +19,17 @@ from surgery.comm.consistency import is_in_call
 from surgery.comm.world import init, position, settings
 from surgery.integrations.pipelines import reset_step_caches
 from surgery.launch.channel import Channel, Message
-from surgery.serving.ambient import adopt_random_states
-from surgery.serving.endpoint import MODEL, Answer, Call, Endpoint, survey
+from surgery.serving.arguments import survey
+from surgery.serving.endpoint import MODEL, Answer, Call, Endpoint
 from surgery.serving.errors import FROM_CALLER
-from surgery.serving.model import Blueprint, WeightCounts, has_split_weights, parts_of, takes_turns
+from surgery.serving.model import (
+    Blueprint,
+    WeightCounts,
+    has_split_weights,
+    parts_of,
+    takes_turns,
+    weights_digest,
+)
 from surgery.serving.reference import Kind, Operation
 from surgery.sharding.subclass import Proxy
 from surgery.sharding.tensor import full_tensor
@@ -94,8 +101,8 @@ class Server(Endpoint):
         if call.folder is not None:
             with suppress(OSError):
                 os.chdir(call.folder)
-        adopt_random_states(call.random, self.device_type)
-        effects: dict[str, bool] = {}
+        self.adopt_random_states(call.random)
+        effects: dict[str, Any] = {}
         outer, self._numbers = self._numbers, ((call.number, index) for index in count())
         reply = self.answer(message, lambda operation: self._run(operation, effects))
         self._numbers = outer
@@ -103,9 +110,11 @@ class Server(Endpoint):
         if answer.raised and is_outermost and call.kind in (Kind.REQUEST, Kind.METHOD):
             with suppress(Exception):  # the first error is the one to tell
                 reset_step_caches(parts_of(self.objects.get(MODEL)))
-        self._channel.send(reply._replace(content=answer._replace(**effects)))  # type: ignore[arg-type]
+        if any(effects.values()) and self.speaks and not call.sets_a_flag:
+            effects["weights"] = weights_digest(self.objects[MODEL])
+        self._channel.send(reply._replace(content=answer._replace(**effects)))
 
-    def _run(self, operation: Operation, effects: dict[str, bool]) -> Any:
+    def _run(self, operation: Operation, effects: dict[str, Any]) -> Any:
         """Fills ``effects`` with those fields of the answer that tell what has become of the model."""
         kind, name, function, args, kwargs = operation
         if MODEL not in self.objects:
@@ -186,7 +195,7 @@ class Server(Endpoint):
             elif message.kind == "answer":
                 if message.content.number != number:  # it is for the first rank, which is saving
                     continue
-                adopt_random_states(message.content.random, self.device_type)
+                self.adopt_random_states(message.content.random)
                 result = self.outcome(message, operation.kind, nodes)
                 if message.content.raised:
                     raise self._caller_error(message)

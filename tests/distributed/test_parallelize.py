@@ -3,6 +3,7 @@
 import copy
 import gc
 import inspect
+import operator
 import os
 import pickle
 import queue
@@ -12,8 +13,10 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import wraps
 from pathlib import Path
 
 import numpy
@@ -26,7 +29,7 @@ from torch.testing import assert_close
 
 import surgery
 from surgery import RankError, Recipe, parallelize
-from surgery.serving import ambient, driver
+from surgery.serving import ambient, driver, patches
 
 TWO = ["cpu", "cpu"]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(Path(__file__).parents[1]), "CUDA_VISIBLE_DEVICES": ""}
@@ -123,6 +126,86 @@ def test_a_callback_runs_here_once_and_steers_all_ranks(pair):
     assert_close(ours, expected)
 
 
+def test_a_generator_is_shared_with_callbacks_and_with_changes(pair):
+    def story(model):
+        generator, x = torch.Generator().manual_seed(4), torch.zeros(2)
+
+        def sample(sampler, generator, callback):
+            return [(torch.rand(2, generator=generator), callback()) for _ in range(2)]
+
+        def draw():
+            model.add_noise(x, generator)
+            return torch.rand(2, generator=generator)
+
+        model.add_noise(x, generator)
+        run = getattr(model, "on_ranks", lambda function, *args: function(model, *args))
+        return run(sample, generator, draw), x, torch.rand(2, generator=generator)
+
+    assert_close(*map(story, pair))
+
+
+def test_writes_that_torch_does_not_count_arrive_too(pair):
+    def overwrite(*values):
+        values[0].data.add_(1)
+        values[1][-1] += 1
+
+    def relay(_, x, array, callback, *others):
+        callback(x, array)
+        overwrite(x, array)
+
+    x, array, unwritable = torch.zeros(2), numpy.zeros(10**5), torch.tensor(torch.nan).expand(2)
+    pair[0].on_ranks(relay, x, array, overwrite, unwritable)
+    assert x.tolist() == [2, 2] and array[-1] == 2
+
+
+def test_a_callback_cannot_change_the_requests_arguments_behind_it(pair):
+    options, x = {"scale": 1}, torch.zeros(2)
+    for change in lambda: options.update(scale=2), lambda: x.add_(1):
+        with pytest.raises(RuntimeError, match="among the arguments of the running request"):
+            pair[0].on_ranks(lambda _, callback, *__: callback(), change, options, x)
+
+
+def test_a_generator_function_stays_one_and_no_subclass_drops_a_gradient(pair):
+    fast, _ = pair
+    assert fast.on_ranks(lambda _, x: inspect.isgenerator(x) and list(x), (x for x in "ab")) == ["a", "b"]
+
+    class Tagged(torch.Tensor):
+        pass
+
+    result = fast.on_ranks(lambda model: (model.net[0].bias * 2).as_subclass(Tagged))
+    assert type(result) is Tagged
+    with pytest.raises(RuntimeError, match="no gradient passes"):
+        result.sum().backward()
+
+
+def test_a_stopped_rank_keeps_no_request_from_the_others(pair, served, tmp_path):
+    def sign(_, x):
+        (tmp_path / os.environ["RANK"]).touch()
+        return x.sum()
+
+    request, first = pair[0].on_ranks, served[2][0]
+    os.kill(first, signal.SIGSTOP)
+    with ThreadPoolExecutor(1) as thread:
+        result, deadline = thread.submit(request, sign, torch.ones(2**22)), time.monotonic() + 30
+        while not (signed := os.listdir(tmp_path)) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        os.kill(first, signal.SIGCONT)
+    assert signed == ["1"] and result.result() == 2**22
+
+
+def test_a_patch_that_the_ranks_lack_is_found(pair, monkeypatch):
+    on_ranks = pair[0].on_ranks(patches.patches_around)
+    patches.check_patches(*on_ranks)
+    for owner, name, patch in [
+        (nn.SiLU, "forward", wraps(nn.SiLU.forward)(lambda _, x: x)),
+        (Sampler, "scale", lambda _, x: x),
+        (nn.functional, "scaled_dot_product_attention", copy.copy),
+    ]:
+        with monkeypatch.context() as patching, pytest.raises(ValueError, match=f"{name} has been set to"):
+            patching.setattr(owner, name, patch)
+            patches.check_patches(*on_ranks)
+
+
 def test_a_callbacks_own_error_comes_back(pair):
     error = KeyError(threading.Lock())  # which can't be pickled
 
@@ -181,6 +264,7 @@ def test_attributes_and_methods(pair):
     old = fast.schedule
     fast.schedule = Schedule(0.1)
     assert copy.deepcopy(fast.schedule) == Schedule(0.1) and old.rate == 0.5
+    assert fast.schedule == Schedule(0.1) and fast.schedule != old and old in {old}
     fast.schedule = old
     with fast.slowed(), alone.slowed():
         assert_alike(fast, alone)
@@ -193,12 +277,17 @@ def test_no_change_is_silently_lost(pair):
         for change in (
             lambda: fast.options["shifts"].append(1),
             lambda: fast.options.update(shifts=[]),
+            lambda: operator.iadd(fast.options["shifts"], [1]),
+            lambda: operator.ior(fast.options, {"shifts": []}),
+            lambda: fast.net._non_persistent_buffers_set.difference_update("a"),
             lambda: fast.net[0].weight.data[0].zero_(),
             lambda: next(fast.net.parameters()).requires_grad_(False),
         ):
             with pytest.raises(TypeError, match="would be lost"):
                 change()
     assert pickle.loads(pickle.dumps(fast.options))["shifts"].pop() == 0
+    with pytest.raises(TypeError, match="would not get threshold"):
+        fast.net.__class__.threshold = 0.1
     outputs = []
     with pytest.warns(UserWarning, match="'outputs' does not reach the caller"):
         fast.net.register_forward_hook(lambda *args: outputs.append(args)).remove()
@@ -317,6 +406,21 @@ def test_ranks_start_again_with_the_changes_or_say_why_not(tmp_path, monkeypatch
     fast.close()
     with pytest.raises(RuntimeError, match="is closed"):
         fast()
+
+
+def test_a_save_gives_up_on_a_stopped_rank_and_a_restart_notices_other_weights(tmp_path, monkeypatch):
+    (bias := tmp_path / "bias").write_text("1")
+    with parallelize(Sampler(), TWO, PASSES, timeout=60) as fast:
+        fast.load_bias(bias)
+        bias.write_text("2")
+        save, processes = fast.save_log, rank_processes(fast)
+        os.kill(processes[1], signal.SIGSTOP)
+        with monkeypatch.context() as patching, pytest.raises(RankError, match="rank 1: has not come to an"):
+            patching.setattr(fast._surgery_handle.owner, "_timeout", 0.1)
+            save(tmp_path / "log")
+        assert have_ended(processes)
+        with pytest.raises(RuntimeError, match="its weights have come out differently"):
+            fast()
 
 
 def test_a_model_that_a_request_has_trained_is_not_restarted():

@@ -55,6 +55,12 @@ class Sampler:
         self.options["shifts"].append(float(path.read_text()))
         return "shifted"
 
+    def load_bias(self, path):
+        self.net[0].bias.data.fill_(float(path.read_text()))
+
+    def add_noise(self, x, generator):
+        x += torch.rand(x.shape, generator=generator)
+
     def scale(self, x):
         return x.mul_(2)
 
