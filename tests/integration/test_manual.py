@@ -7,7 +7,6 @@ import ast
 import re
 from pathlib import Path
 
-import diffusers
 import pytest
 import torch
 from support.manual import load_pipeline, stand_ins
@@ -33,7 +32,8 @@ ONE_CALL, *OTHERS = blocks()
 
 
 def execute(place, code):
-    """Returns the block's variables. Starting more than two devices would only take longer."""
+    """Returns the block's variables. It gets a small pipeline for a pretrained one, and two devices."""
+    code = re.sub(r"\w+Pipeline\.from_pretrained", "load_pipeline", code)
     tree = ast.parse(re.sub(r"\bdevices=\d+", "devices=2", code))
     variables = stand_ins({node.id for node in ast.walk(tree) if isinstance(node, ast.Name)})
     variables["__name__"] = "__main__"
@@ -48,9 +48,8 @@ def check(place, code):
 
 
 @pytest.fixture(autouse=True)
-def sandbox(tmp_path, monkeypatch):
+def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(diffusers.DiffusionPipeline, "from_pretrained", load_pipeline)
 
 
 def test_the_readme_opens_with_the_one_call():
