@@ -4,6 +4,7 @@ import inspect
 from types import CodeType
 
 from torch import nn
+from torch.jit import ScriptModule
 from torch.nn.utils.parametrize import is_parametrized
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
@@ -35,7 +36,9 @@ def sequence_dim(module: nn.Module) -> int:
 
 def has_softmax(module: nn.Module) -> bool:
     """Whether code that is not torch's own applies a softmax in this very module."""
-    own_code = not type(module).forward.__module__.startswith("torch.")
+    own_code = not isinstance(module, ScriptModule) and not type(module).forward.__module__.startswith(
+        "torch."
+    )
     children = (isinstance(child, nn.Softmax) for child in module.children())
     return own_code and ("softmax" in names_used(module) or any(children))
 
@@ -62,6 +65,8 @@ def _innermost(modules: set[nn.Module]) -> set[nn.Module]:
 def names_used(module: nn.Module) -> set[str]:
     """The globals and attributes that ``forward`` names, and the helpers in its file that it calls."""
     names: set[str] = set()
+    if isinstance(module, ScriptModule):
+        return names
     pending = [forward := inspect.unwrap(type(module).forward)]
     while pending:
         function = inspect.unwrap(pending.pop())

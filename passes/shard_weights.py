@@ -77,6 +77,8 @@ def _matrices(module: nn.Module) -> dict[str, nn.Parameter]:
 def _reason(module: nn.Module, weight: Tensor) -> str | None:
     if getattr(module, "max_norm", None) is not None:
         return "with max_norm, it writes to its weight"
+    if isinstance(module, nn.RNNBase):
+        return "its kernel keeps all its weights in one block"
     if getattr(module, "sparse", None) is True:
         return "its gradient is sparse"
     is_split = any(layout.group.role is Role.FEATURES for layout in layouts_of(weight))

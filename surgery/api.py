@@ -81,8 +81,18 @@ def _given_meshes(mesh: Any, instances: Mapping[str, list[Pass]]) -> dict[str, M
         common = mesh if isinstance(mesh, Topology) else Mesh.of(mesh, axes(*instances.values()))
         return dict.fromkeys(instances, common)
     for path in mesh.keys() - instances.keys():
-        raise unknown("path", path, instances, " in mesh=, which takes those of the passes")
-    return {path: Mesh.of(mesh.get(path), axes(listed)) for path, listed in instances.items()}
+        raise unknown(
+            "path", path, instances, " in mesh=, which needs the passes as a dict with the same paths"
+        )
+    meshes: dict[str, Mesh | Topology] = {}
+    for path, listed in instances.items():
+        if not isinstance(sizes := mesh.get(path), Mapping | None):
+            raise TypeError(f"the mesh for {path!r} must be a dict such as {{'width': 2}}, not {sizes!r}")
+        try:
+            meshes[path] = Mesh.of(sizes, axes(listed))
+        except ValueError as error:
+            raise ValueError(f"for {path!r}, {error}") from None
+    return meshes
 
 
 def _apply_all(

@@ -97,7 +97,9 @@ def _checked_mesh(mesh: Mapping[str, Any], axes: list[str], paths: Collection[st
         check_sizes(mesh, axes)
         return dict(mesh)
     _check_keys(mesh, paths, "path in the mesh")
-    for sizes in mesh.values():
+    for path, sizes in mesh.items():
+        if not isinstance(sizes, Mapping):
+            raise TypeError(f"the mesh for {path!r} must be a dict of sizes, not {sizes!r}")
         check_sizes(sizes, axes)
     return {path: dict(sizes) for path, sizes in mesh.items()}
 

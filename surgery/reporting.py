@@ -30,18 +30,23 @@ def report(model: Any) -> Report:
             if type(weight) is nn.Parameter and not weight.is_meta:
                 own.replicated.note("the weight", weight.shape, weight.dtype, partial(str, name))
     choices = {path: step.applied for path, step in steps if isinstance(step.applied, Chosen)}
-    return Report(reports, _recipe({path: chosen for path, chosen in choices.items() if chosen.passes}))
+    strict = any(step.strict for _, step in steps if isinstance(step.applied, Chosen))
+    return Report(
+        reports, _recipe({path: chosen for path, chosen in choices.items() if chosen.passes}, strict)
+    )
 
 
 def _is_spread(step: history.Step) -> bool:
     return bool(step.applied.axes) and len(step.mesh.ranks) > 1
 
 
-def _recipe(choices: Mapping[str, Chosen]) -> Recipe | None:
+def _recipe(choices: Mapping[str, Chosen], strict: bool) -> Recipe | None:
     if not choices:
         return None
     if choices.keys() == {""}:
-        return Recipe(choices[""].passes, choices[""].mesh)
+        return Recipe(choices[""].passes, choices[""].mesh, strict)
     meshes: dict[str, Any] = {path: chosen.mesh for path, chosen in choices.items() if chosen.mesh}
     topology = next((mesh for mesh in meshes.values() if isinstance(mesh, Topology)), None)
-    return Recipe({path: chosen.passes for path, chosen in choices.items()}, topology or meshes or None)
+    return Recipe(
+        {path: chosen.passes for path, chosen in choices.items()}, topology or meshes or None, strict
+    )

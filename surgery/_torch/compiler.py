@@ -1,7 +1,8 @@
 """The private API of ``torch.compile``. None of it imports the compiler for those who don't use it."""
 
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, partial, wraps
 from itertools import islice
 from operator import getitem
@@ -218,3 +219,8 @@ def process_group_named(name: Any) -> Any:
 def coerce_plain_gradients(coerce: Callable[[Tensor, Any, type | None], Tensor | None]) -> None:
     """A compiled backward asks a gradient of the wrong class to convert itself, which a plain one can't."""
     Tensor.__coerce_same_metadata_as_tangent__ = coerce  # type: ignore[attr-defined]
+
+
+def eagerly() -> AbstractContextManager[Any]:
+    """Inside, what was compiled runs as it was written. If nothing was, the compiler is not imported."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else nullcontext()

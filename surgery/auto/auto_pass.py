@@ -10,7 +10,7 @@ from surgery.analysis.planning.hardware import Hardware
 from surgery.auto import machine
 from surgery.auto.choice import Choice
 from surgery.auto.components import Component, find_components
-from surgery.auto.example import record
+from surgery.auto.example import record, without_trace
 from surgery.auto.given import is_binding
 from surgery.auto.strategies import Strategy
 from surgery.mesh.mesh import Mesh
@@ -49,7 +49,8 @@ class AutoPass(ChoosingPass):
         if isinstance(mesh, Topology) or not mesh.automatic:
             choice.follow(mesh)
         if self.example is not None:
-            choice.price(record(root, path, [component.path for component in components], self.example))
+            with without_trace(root, self.example):
+                choice.price(record(root, path, [component.path for component in components], self.example))
         choice.fit()
         return {
             component.path: _assignment(component, strategy, choice.reasons(component), mesh)
@@ -59,7 +60,10 @@ class AutoPass(ChoosingPass):
     def _components(self, holder: Any, path: str) -> list[Component]:
         """Those that are selected, and that no pass has spread yet."""
         if not (found := find_components(holder, path)):
-            raise ValueError(f"auto found no module with parameters in the {type(holder).__name__}")
+            raise ValueError(
+                f"auto found no module with parameters in the {type(holder).__name__}. "
+                "If its modules are lazy, run it once first"
+            )
         included = found if self.include is None else _selected(found, self.include)
         excluded = _selected(found, self.exclude or ())
         if not (found := [component for component in included if component not in excluded]):

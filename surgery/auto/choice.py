@@ -64,12 +64,8 @@ class Choice:
         room = self._hardware.memory - self._weight_bytes / self._ranks
         for component in (each for each in self._components if each not in self.fixed):
             if not (workloads := recording.workloads.get(component.path)):
-                cause = (
-                    f"stopped before calling it ({recording.stopped})"
-                    if recording.stopped
-                    else "did not call it"
-                )
-                self.details[component].append(f"its structure decided, since the example {cause}")
+                gap = recording.gaps[component.path]
+                self.details[component].append(f"its structure decided, since the example {gap}")
             elif not (found := prices(component, workloads, self._ranks, self._per_node, self._hardware)):
                 self.details[component].append("its structure decided, since plan can't simulate its calls")
             else:
@@ -97,7 +93,7 @@ class Choice:
         for component, leaner in ways_to_save(resident, self._ranks, self._per_node, self.fixed):
             if (stored := self._stored_bytes()) + reserve <= memory:
                 return
-            if leaner.weight_shards > self.strategies[component].weight_shards:
+            if bytes_saved({component: leaner}) > bytes_saved({component: self.strategies[component]}):
                 self.strategies[component] = leaner
                 self.details[component].append(
                     f"its weights are split, since a rank would else store {quantity(stored, 'B')} in {room}"
@@ -110,10 +106,11 @@ class Choice:
 
     def reasons(self, component: Component) -> tuple[str, ...]:
         strategy = self.strategies[component]
-        what = f"{component.kind.value} with {quantity(weight_bytes([component.module]), 'B')} of weights"
+        kind = "a scripted model" if isinstance(component.module, ScriptModule) else component.kind.value
+        what = f"{kind} with {quantity(weight_bytes([component.module]), 'B')} of weights"
         if not strategy.sizes:
             return f"{what}, left whole on every rank: {strategy.why}", *self.details[component]
-        whole = ["its weights stay whole on every rank"] * (strategy.weight_shards == 1)
+        whole = ["this choice keeps its weights whole on every rank"] * (strategy.weight_shards == 1)
         return f"{what}. It gets {strategy}, which {strategy.why}", *self.details[component], *whole
 
     def _activation_reserve(self) -> float:
@@ -136,7 +133,7 @@ class Choice:
         if component.reads_tokens and size < min(_LARGE_TEXT_ENCODER, max(others, default=0) / 2):
             return unsplit(component, "it reads a prompt, and is too small for sharding that to pay")
         if component.kind is Kind.OTHER and others:
-            return unsplit(component, "it has no sequence or image to shard")
+            return unsplit(component, "it is no transformer and no convolutional network")
         return by_structure(component, self._ranks, self._per_node)
 
 

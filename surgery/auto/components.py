@@ -22,6 +22,8 @@ from surgery.rewrite.paths import join, modules_in
 
 # A convolution over an image uses each weight at far more positions than a transformer has tokens.
 _POSITIONS_FOR_EACH_TOKEN = 50
+# Convolutions along a sequence with under one in so many parameters are an aside, as in a state-space model.
+_MINOR = 10
 _HEAD_COUNT = re.compile(r"(?!.*(kv|key|dim|size)).*heads?")
 _TOKEN_ARGUMENT = re.compile(r".*(ids|idx|tokens|text)")
 
@@ -29,7 +31,7 @@ _TOKEN_ARGUMENT = re.compile(r".*(ids|idx|tokens|text)")
 class Kind(Enum):
     TRANSFORMER = "a transformer"
     CONVOLUTIONAL = "a convolutional network"
-    OTHER = "a model with neither attention nor convolutions"
+    OTHER = "a model"
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +44,9 @@ class Component:
     @cached_property
     def kind(self) -> Kind:
         if not self.attention:
-            return Kind.CONVOLUTIONAL if self.convolutions else Kind.OTHER
+            is_spatial = any(len(conv.kernel_size) > 1 for conv in self.convolutions)
+            is_major = _MINOR * parameter_count(self.convolutions) > parameter_count([self.module])
+            return Kind.CONVOLUTIONAL if is_spatial or is_major else Kind.OTHER
         stack = {*self.attention, *blocks(self.module, self.attention)}
         inside = {module for block in stack for module in block.modules()}
         work = sum(
@@ -54,8 +58,6 @@ class Component:
 
     @cached_property
     def attention(self) -> set[nn.Module]:
-        if isinstance(self.module, ScriptModule):
-            return set()
         return {module for module in attention_modules(self.module) if has_method(module, "forward")}
 
     @cached_property
@@ -75,6 +77,8 @@ class Component:
     @property
     def reads_tokens(self) -> bool:
         """Whether it is a language model or a text encoder."""
+        if not has_method(self.module, "forward"):
+            return False
         arguments = [*inspect.signature(type(self.module).forward).parameters][1:2]
         has_table = any(isinstance(module, nn.Embedding) for module in self.module.modules())
         return has_table and any(map(_TOKEN_ARGUMENT.fullmatch, arguments))

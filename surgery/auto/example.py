@@ -1,9 +1,10 @@
 """Running an example request on shapes alone, to see how it calls each component."""
 
 import copy
+import inspect
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
@@ -14,10 +15,10 @@ from torch import Tensor
 
 from surgery import _tree
 from surgery._meta import dense_like
-from surgery._rng import RNG
-from surgery._torch import without_any_torch_function, without_dispatch_modes
+from surgery._snapshot import Snapshot
+from surgery._torch import storage_id, without_any_torch_function, without_dispatch_modes
 from surgery.analysis.call import ModelCall
-from surgery.analysis.planning.fake_model import fake_copy, tensors_in
+from surgery.analysis.planning.fake_model import Original, tensors_in
 from surgery.analysis.planning.guidance import Branches
 from surgery.analysis.planning.memory import Ledger, NoValues
 from surgery.analysis.planning.meter import Meter, ReadGuard
@@ -26,7 +27,8 @@ from surgery.analysis.planning.simulate import inference
 from surgery.auto.machine import device_type
 from surgery.passes._boundaries import entry_points
 from surgery.rewrite.edits import Wrap
-from surgery.rewrite.paths import resolve
+from surgery.rewrite.paths import modules_in, resolve
+from surgery.state.watch import root_of
 
 
 @dataclass
@@ -45,13 +47,13 @@ class Workload:
 
 @dataclass
 class Recording:
-    """By each component's path, the workloads seen. ``stopped`` says why the example did not run through."""
+    """By each component's path, its workloads, or else why they are not known."""
 
     workloads: dict[str, list[Workload]] = field(default_factory=dict)
-    stopped: str | None = None
+    gaps: dict[str, str] = field(default_factory=dict)
 
 
-def record(root: Any, path: str, components: Iterable[str], example: Any) -> Recording:
+def record(root: Any, path: str, components: Sequence[str], example: Any) -> Recording:
     """Make the ``example`` on a fake copy of the object at ``path`` in ``root``.
 
     Args:
@@ -61,26 +63,45 @@ def record(root: Any, path: str, components: Iterable[str], example: Any) -> Rec
     ledger = Ledger()
     meter, request = Meter(ledger, Counter()), example if callable(example) else ModelCall.of(example)
     try:
-        fake = fake_copy(root, tensors_in(root), ledger)
-        if not callable(example):
-            request = fake_copy(request, tensors_in([request.args, request.kwargs]), ledger)
+        fake = Original(root).fake_copy(ledger)
+        if isinstance(request, ModelCall):
+            request = ModelCall("forward", *Original((request.args, request.kwargs)).fake_copy(ledger))
     except (TypeError, ValueError) as error:
-        return Recording(stopped=str(error))
+        return Recording(gaps=dict.fromkeys(components, f"can't run on shapes alone ({error})"))
     recorders = {inner: _Recorder(resolve(fake, inner), meter) for inner in components}
-    rng, stopped = RNG(), None
+    unreached = "did not call it"
     try:
         with inference(), meter, ReadGuard(ledger):
             request(resolve(fake, path))
     except Exception as error:
-        stopped = f"{type(error).__name__}: {error}"
+        cause = f"{type(error).__name__}: {error}"
+        unreached = f"stopped before a call of it had returned ({cause})"
         if not isinstance(error, NoValues):
-            # The copy is on the host, where an accelerator's kernel may refuse a request that is right.
-            if device_type() == "cpu" and not any(each.rounds for each in recorders.values()):
-                raise ValueError(f"the example for auto fails: {stopped}") from error
-            warnings.warn(f"the example for auto stopped early: {stopped}", stacklevel=5)
+            # A model may refuse a right request on shapes alone, or on the host.
+            if device_type() == "cpu" and not any(each.was_called for each in recorders.values()):
+                raise ValueError(f"the example for auto fails: {cause}") from error
+            warnings.warn(f"the example for auto stopped early: {cause}", stacklevel=5)
+    recording = Recording()
+    for inner, recorder in recorders.items():
+        if recorder.is_bypassed():
+            recording.gaps[inner] = "calls parts of it, and not only the whole"
+        elif recorder.rounds:
+            recording.workloads[inner] = recorder.workloads()
+        else:
+            recording.gaps[inner] = unreached
+    return recording
+
+
+@contextmanager
+def without_trace(root: Any, example: Any) -> Iterator[None]:
+    """Put back the generators, globals and closures that the example, or a hook of a copy, has changed."""
+    before = Snapshot(
+        [root, example, *(root_of(module, None) for module in modules_in(root).values())], code=True
+    )
+    try:
+        yield
     finally:
-        rng.restore()
-    return Recording({inner: each.workloads() for inner, each in recorders.items() if each.rounds}, stopped)
+        before.restore()
 
 
 class _Recorder:
@@ -95,9 +116,16 @@ class _Recorder:
         #: For ``deepcopy``, so that the calls of a round still share their latents.
         self._copies: dict[int, Any] = {}
         self._round: list[ModelCall] = []
+        self.was_called = self._was_bypassed = False
+        self._weights = set(map(storage_id, module.parameters()))
+        meter.unread |= self._weights
         Repeats(meter, module)
         for name in entry_points({"": module}):
             Wrap(module, name, partial(self._call, name)).apply()
+
+    def is_bypassed(self) -> bool:
+        """Whether its weights were used outside its calls, as ``generate`` uses those of an encoder."""
+        return self._was_bypassed or not self._weights <= self._meter.unread
 
     def workloads(self) -> list[Workload]:
         """From the most arithmetic to the least."""
@@ -110,6 +138,8 @@ class _Recorder:
     def _call(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_running:
             return method(*args, **kwargs)
+        inspect.signature(method).bind(*args, **kwargs)
+        self.was_called = True
         with _unmetered():
             if not (follows := self._branches.follows((args, kwargs))):
                 self._copies, self._round = {}, []
@@ -125,11 +155,13 @@ class _Recorder:
         return result
 
     def _measured(self, run: Callable[[], Any]) -> tuple[Any, int]:
-        self._is_running, before = True, self._meter.counts["flops"]
+        self._was_bypassed, before = self.is_bypassed(), self._meter.counts["flops"]
+        self._is_running = True
         try:
             return run(), self._meter.counts["flops"] - before
         finally:
             self._is_running = False
+            self._meter.unread |= self._weights
 
     def _copy(self, inputs: Any) -> Any:
         """As ``plan`` takes them: a tensor whose values are not known is on the meta device."""

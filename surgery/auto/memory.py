@@ -19,7 +19,9 @@ def bytes_saved(strategies: Mapping[Component, Strategy]) -> int:
     """What each rank need not store of the weights, roughly."""
     saved = 0
     for component, strategy in strategies.items():
-        splittable = (x for x in weights_of([component.module]) if is_quantised(x) or not obstacle(x))
+        fused = weights_of(x for x in component.module.modules() if isinstance(x, nn.RNNBase))
+        others = (x for x in weights_of([component.module]) if id(x) not in {*map(id, fused)})
+        splittable = (x for x in others if is_quantised(x) or not obstacle(x))
         matrices = sum(_stored_bytes(x) for x in splittable if x.ndim > 1)
         saved += matrices - matrices // strategy.weight_shards
     return saved

@@ -73,7 +73,7 @@ def _priced(
     for strategy in strategies:
         passes = {"module": resolve(strategy.passes)} if strategy.passes else {}
         seconds, activation_bytes = 0.0, 0
-        with suppress(SimulationError):
+        with suppress(SimulationError, TypeError):
             for workload in workloads:
                 calls = tuple((call.method, call.args, call.kwargs) for call in workload.calls)
                 simulator = Simulator(holder, passes, ModelCall("call_all", calls, {}))

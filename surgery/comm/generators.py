@@ -79,7 +79,7 @@ def _references(node: Any) -> Iterator[tuple[Any, Any]]:
                 yield name, cell.cell_contents
         yield from ((name, x) for name, x in list(node.__globals__.items()) if is_source(x))
     elif isinstance(node, nn.Module):
-        yield "forward()", type(node).forward
+        yield "forward()", getattr(type(node), "forward", None)  # a scripted class has none
         yield from enumerate(forward_hooks(node).values())
     yield from contents(node)
 

@@ -15,7 +15,6 @@ from torch import Tensor
 from surgery._tree import operands
 from surgery.integrations.interception import intercept
 from surgery.sharding.attention.calls import AttentionCall, attend, call_gathered
-from surgery.sharding.subclass import DistributedTensor
 
 Kernel = Callable[..., Any]
 
@@ -115,10 +114,14 @@ def _xformers(name: str, kernel: Kernel, arguments: dict[str, Any], gathers: boo
         arguments["attn_bias"] = bias._bias if hasattr(bias, "_bias") else bias._subtensor
     elif not is_mask:
         arguments["attn_bias"] = bias
-    is_moved = isinstance(arguments.get("attn_bias"), DistributedTensor)
+    is_tensor = holds_tensor or not is_mask  # some of the masks are tensor subclasses
 
     def call(attn_bias: Any = bias, **rest: Any) -> Any:
-        if is_moved and any(step % _BIAS_ALIGNMENT for step in attn_bias.stride()[:-1]):
+        if (
+            isinstance(attn_bias, Tensor)
+            and is_tensor
+            and any(step % _BIAS_ALIGNMENT for step in attn_bias.stride()[:-1])
+        ):
             keys = attn_bias.size(-1)
             attn_bias = F.pad(attn_bias, (0, -keys % _BIAS_ALIGNMENT))[..., :keys]
         return kernel(attn_bias=type(bias)(attn_bias) if holds_tensor else attn_bias, **rest)

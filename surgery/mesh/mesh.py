@@ -96,7 +96,7 @@ class Mesh:
 
 def is_by_path(spec: object) -> bool:
     """Whether ``spec`` gives the sizes of several meshes, each for the module at a path."""
-    return isinstance(spec, Mapping) and bool(spec) and all(isinstance(x, Mapping) for x in spec.values())
+    return isinstance(spec, Mapping) and any(isinstance(x, Mapping) for x in spec.values())
 
 
 def spanned(axes: Collection[str]) -> list[str]:

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from surgery._names import unknown
-from surgery._tree import is_closed
+from surgery._tree import is_closed, slots_of
 
 
 def join(*parts: str) -> str:
@@ -17,10 +17,14 @@ def resolve(root: Any, path: str) -> Any:
     """Follow ``path`` through attributes, dict keys and list indices. The empty path is the root."""
     if not isinstance(path, str):
         raise TypeError(f"a path is a string such as 'decoder.forward', not {path!r}")
-    node, walked = root, ""
-    for name in path.split(".") if path else ():
+    node, walked, names = root, "", path.split(".") if path else []
+    while names:
+        name = names.pop(0)
         if isinstance(node, Mapping) and name in node:
             node = node[name]
+        elif isinstance(node, Mapping) and (keys := [k for k in node if _spells(k, [name, *names])]):
+            node, name = node[keys[0]], str(keys[0])
+            del names[: name.count(".")]
         elif isinstance(node, Sequence) and name.isdecimal() and int(name) < len(node):
             node = node[int(name)]
         elif hasattr(node, name):
@@ -62,11 +66,18 @@ def modules_in(root: Any, depth: int = 4) -> dict[str, nn.Module]:
 
 
 def _members(node: Any) -> list[tuple[str, Any]]:
-    """Those that a path can name."""
     if isinstance(node, (list, tuple)):
         return [(str(index), item) for index, item in enumerate(node)]
-    members = node.items() if isinstance(node, dict) else getattr(node, "__dict__", {}).items()
-    return [(name, member) for name, member in members if isinstance(name, str) and name and "." not in name]
+    if isinstance(node, dict):
+        return [(str(key), item) for key, item in node.items() if str(key)]
+    slots = [(name, getattr(node, name)) for name in slots_of(node) if hasattr(node, name)]
+    return [*getattr(node, "__dict__", {}).items(), *slots]
+
+
+def _spells(key: Any, names: list[str]) -> bool:
+    """Whether a path starts with a key such as ``0`` or ``"v1.5"``."""
+    parts = str(key).split(".")
+    return names[: len(parts)] == parts
 
 
 def _names_in(node: Any) -> list[str]:

@@ -59,3 +59,16 @@ def test_ranks_that_would_choose_differently_are_refused():
 
 def test_verify_takes_it():
     assert surgery.verify(Stack(2), "auto", torch.randn(1, 7, 5), world_size=2, gradients=True)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_layer_inside_a_component():
+    pipe = nn.ModuleDict({"denoiser": Stack(1), "vae": Decoder()}).eval()
+    inputs = {"denoiser": torch.randn(1, 7, 5), "vae": torch.randn(1, 4, 2, 4, 7)}
+    for owner in pipe["denoiser"].blocks[0], pipe["vae"]:
+        owner.up = torch.jit.script(owner.up)
+    expected = {name: inferred(pipe[name], x) for name, x in inputs.items()}
+    apply_passes(pipe, "auto")
+    for name, x in inputs.items():
+        assert_same(inferred(pipe[name], x), expected[name])

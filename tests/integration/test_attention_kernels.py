@@ -137,6 +137,14 @@ def test_masks_in_diffusers():
             assert {(own.batch, own.heads) for own, _ in pairs} == {(2, 2) if "sage" in backend else (1, 4)}
 
 
+@pytest.mark.ranks(3)
+def test_a_rank_with_no_sample_gives_xformers_an_aligned_bias():
+    model, x, kwargs = flux()
+    kwargs["joint_attention_kwargs"] = {"attention_mask": torch.arange(15) < torch.tensor([15, 9])[:, None]}
+    with dispatch.attention_backend("xformers"):
+        compare(model, "data_parallel", x[:, 1:], backward=False, **kwargs | {"img_ids": torch.randn(10, 3)})
+
+
 @pytest.mark.ranks(2)
 def test_a_backend_that_is_chosen_after_the_passes_with_cross_attention():
     model = diffusers.WanTransformer3DModel(

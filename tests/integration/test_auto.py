@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import diffusers
 import pytest
 import torch
 from helpers import Flops, assert_same, inferred
@@ -108,3 +109,20 @@ def test_offloaded_weights_are_not_split():
     apply_passes(pipe, ("auto", {"hardware": replace(SLOW, memory=3e5)}))
     assert not [entry.title for entry in report(pipe).passes if entry.name == "shard_weights"]
     assert_same(generate(pipe, request), expected)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("change", ["step cache", "compiled"])
+def test_an_example_on_a_pipeline_that_another_tool_has_changed(change):
+    pipe, request = wan()
+    pipe.transformer_2 = None
+    pipe.register_to_config(boundary_ratio=None)
+    if change == "step cache":
+        pipe.transformer.enable_cache(diffusers.FirstBlockCacheConfig(threshold=0.5))
+    expected = generate(pipe, request)
+    if change == "compiled":
+        pipe.transformer = torch.compile(pipe.transformer, backend="eager")
+    apply_passes(pipe, ("auto", {"example": request | {"num_inference_steps": 2}, "hardware": SLOW}))
+    assert len(report(pipe).recipe.passes) == 2
+    with torch.compiler.set_stance("force_eager"):
+        assert_same(generate(pipe, request), expected)

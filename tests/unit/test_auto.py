@@ -4,6 +4,7 @@ import copy
 import pickle
 from collections import Counter
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import pytest
@@ -50,6 +51,11 @@ class Guided(Stack):
         return super().forward(x * scale)
 
 
+@dataclass(slots=True)
+class Slots:
+    model: nn.Module
+
+
 @contextmanager
 def job(ranks):
     with Simulation(0, ranks, Counter(), lambda _: None).running():
@@ -90,8 +96,15 @@ def test_components_are_found_in_any_holder():
     shared = Stack(1)
     inner = SimpleNamespace(model=Decoder())
     holder = {"nets": [shared, Stack(1), shared], "wrapper": inner, "both": nn.ModuleDict({"a": Stack(1)})}
-    inner.parent = holder
-    assert set(chosen(holder, 2).passes) == {"nets.0", "nets.1", "wrapper.model", "both.a"}
+    inner.parent, holder["more"] = holder, {0: Stack(1), "v1.5": Slots(Stack(1))}
+    assert set(chosen(holder, 2).passes) == {
+        "nets.0",
+        "nets.1",
+        "wrapper.model",
+        "both.a",
+        "more.0",
+        "more.v1.5.model",
+    }
     surgery.undo(holder)
     assert not any(report(module).passes for module in (shared, inner.model, holder["both"]))
 
@@ -161,7 +174,7 @@ def test_an_example_that_needs_values_leaves_the_rest_to_structure():
 
     pipe = Pipeline()
     assert chosen(pipe, 2, example=example, hardware=hardware()).mesh["vae"] == {"width": 2}
-    assert "the example stopped before calling it" in str(report(pipe))
+    assert "the example stopped before a call of it" in str(report(pipe))
 
 
 @pytest.mark.parametrize(
@@ -198,6 +211,7 @@ def test_it_leaves_what_the_user_has_chosen():
         ("auto", {"tile": 2}, "never picks vae_tile"),
         ({"vae": "auto"}, {"ulysses": 2}, "no axis of the mesh ulysses=2 suits a convolutional network"),
         ({"vae": "patch_conv3d"}, {"vea": {"width": 2}}, "unknown path 'vea'"),
+        ({"vae": "patch_conv3d"}, {"vae": {"width": 3}}, "for 'vae', the mesh width=3 has 3 ranks"),
     ],
 )
 def test_bad_arguments_leave_the_model_as_it_was(passes, mesh, message):
@@ -241,3 +255,49 @@ def test_plan_credits_guidance_that_is_called_twice_in_a_row(request_, share):
     for rank in result.ranks:
         assert rank.flops / result.alone.ranks[0].flops == pytest.approx(share, abs=0.01)
         assert rank.bytes_received == (3 * 4096 * 3 * 4 if share < 1 else 0)
+
+
+def test_an_example_leaves_no_trace_through_closures_and_hooks():
+    model, seen, x = Stack(2).eval(), [], torch.randn(1, 4096, 5)
+    model.calls, forward = 0, model.forward
+
+    def counting(x):
+        model.calls += 1
+        return forward(x)
+
+    model.forward = counting
+    model.blocks[0].register_forward_hook(lambda *arguments: seen.append(arguments))
+    state = (generator := torch.Generator()).get_state()
+
+    def example(model):
+        model(x + torch.randn(5, generator=generator))
+
+    assert chosen(model, 2, example=example, hardware=hardware()).mesh == {"ulysses": 2}
+    assert torch.equal(generator.get_state(), state)
+    assert "modelled for the example" in str(report(model))
+    assert (model.calls, seen) == (0, [])
+
+
+def test_an_example_that_calls_the_original_is_refused():
+    model = Stack(1).eval()
+    with pytest.raises(ValueError, match="reaches the original model"):
+        chosen(model, 2, example=lambda _: model(torch.randn(1, 8, 5)))
+
+
+def test_structure_decides_if_the_example_calls_parts_of_a_component():
+    def example(model):
+        model.blocks[0](torch.randn(1, 4096, 24), torch.randn(1, 24))
+        model(torch.randn(1, 1, 5))
+
+    model = Stack(1).eval()
+    assert chosen(model, 2, example=example, hardware=hardware()).mesh == {"ulysses": 2}
+    assert "calls parts of it" in str(report(model))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:the model may not fit")
+def test_scripted_and_recurrent_modules_are_passed_over():
+    model = Stack(1)
+    model.head, model.extra = torch.jit.script(model.head), nn.LSTM(128, 128)
+    assert chosen(model, 2).mesh == {"ulysses": 2}
+    recurrent = nn.LSTM(128, 128)
+    assert chosen(recurrent, 2, hardware=hardware(1e5)) == Recipe(["data_parallel"], {"data": 2})

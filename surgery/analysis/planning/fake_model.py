@@ -1,8 +1,6 @@
 """A copy of the model and its inputs that has no weights."""
 
-import copy
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,24 +8,29 @@ from torch import Tensor, nn
 from surgery._meta import dense_like
 from surgery._snapshot import Snapshot
 from surgery._tree import find
+from surgery.analysis.planning.closures import captured_by, closures_in, deepcopy
 from surgery.analysis.planning.memory import Ledger, is_small
 
 T = TypeVar("T")
 
 
-def fake_copy(original: T, tensors: Iterable[Tensor], ledger: Ledger) -> T:
-    """A deep copy on the host, in which parameters and large tensors are fake.
+class Original(Generic[T]):
+    """A model or its inputs, from which fake copies are made."""
 
-    Args:
-        tensors: Those in ``original``, from ``tensors_in``.
-    """
-    stand_ins = {id(tensor): _stand_in(tensor, ledger) for tensor in tensors}
-    try:
-        return copy.deepcopy(original, stand_ins)
-    except (TypeError, RuntimeError) as error:
-        raise TypeError(
-            f"plan works on a copy of the model and the inputs, but copying failed: {error}"
-        ) from error
+    def __init__(self, tree: T) -> None:
+        self._tree, self._closures = tree, closures_in(tree)
+        self._tensors = tensors_in([tree, *map(captured_by, self._closures)])
+
+    def fake_copy(self, ledger: Ledger) -> T:
+        """A deep copy on the host, in which parameters and large tensors are fake."""
+        ledger.original_weights.update(id(x) for x in self._tensors if isinstance(x, nn.Parameter))
+        stand_ins = {id(tensor): _stand_in(tensor, ledger) for tensor in self._tensors}
+        try:
+            return deepcopy(self._tree, self._closures, stand_ins)
+        except (TypeError, RuntimeError) as error:
+            raise TypeError(
+                f"plan works on a copy of the model and the inputs, but copying failed: {error}"
+            ) from error
 
 
 def tensors_in(tree: Any) -> list[Tensor]:

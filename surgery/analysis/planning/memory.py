@@ -58,6 +58,8 @@ class Ledger:
     def __init__(self) -> None:
         self.live, self.peak, self.count = 0, Peak(), 0
         self._allocations: dict[int, Allocation] = {}
+        #: The ids of the parameters that fake ones stand for.
+        self.original_weights: set[int] = set()
 
     def allocation_of(self, tensor: Tensor) -> Allocation | None:
         """None for a tensor from outside the simulation."""

@@ -48,6 +48,8 @@ class Meter(TorchDispatchMode):
         kwargs = kwargs or {}
         if self.unread:
             self.unread.difference_update(map(storage_id, operands(args, kwargs)))
+        if not self.ledger.original_weights.isdisjoint(map(id, args)):
+            raise RuntimeError("it reaches the original model, as through a global, and not only its copy")
         if is_composite(func):
             with self:
                 return decompose(func, args, kwargs)

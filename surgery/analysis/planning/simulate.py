@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from surgery import _tree
 from surgery._torch import storage_id
+from surgery._torch.compiler import eagerly
 from surgery._tree import find
 from surgery.analysis.call import ModelCall
 from surgery.analysis.planning.costs import RankCost
-from surgery.analysis.planning.fake_model import fake_copy, tensors_in
+from surgery.analysis.planning.fake_model import Original
 from surgery.analysis.planning.guidance import credit_guidance
 from surgery.analysis.planning.host import CallCounter
 from surgery.analysis.planning.memory import Ledger
@@ -46,8 +47,8 @@ class Simulator:
     def __init__(
         self, model: Any, passes: Mapping[str, list[Pass]], call: ModelCall, input_dim: Dims | None = None
     ) -> None:
-        self.model, self.passes, self.call, self.input_dim = model, passes, call, input_dim
-        self._weights, self._inputs = tensors_in(model), tensors_in((call.args, call.kwargs))
+        self.passes, self.call, self.input_dim = passes, call, input_dim
+        self._model, self._inputs = Original(model), Original((call.args, call.kwargs))
         self._scripts: dict[int, Any] = {}
 
     def run(
@@ -55,7 +56,7 @@ class Simulator:
     ) -> tuple[RankCost, tuple[str, ...]]:
         """The rank's cost, and what the passes report of how they spread the call."""
         ledger, counts = Ledger(), Counter[str]()
-        model, meter = fake_copy(self.model, self._weights, ledger), Meter(ledger, counts)
+        model, meter = self._model.fake_copy(ledger), Meter(ledger, counts)
         job = Simulation(rank, world_size, counts, ledger.receive, has_values=False)
         with job.running(), inference():
             with meter, ReadGuard(ledger):
@@ -69,7 +70,7 @@ class Simulator:
                     Repeats(meter, module)
             counts.clear()
             start = ledger.restart_peak()
-            args, kwargs = fake_copy((self.call.args, self.call.kwargs), self._inputs, ledger)
+            args, kwargs = self._inputs.fake_copy(ledger)
             if self.input_dim is not None:
                 with meter:
                     args, kwargs = _with_sharded_input((args, kwargs), self.input_dim, mesh)
@@ -109,9 +110,9 @@ def _with_sharded_input(arguments: Any, dim: Dims, mesh: Mapping[str, int] | Non
 
 @contextmanager
 def inference() -> Iterator[None]:
-    """On the host and without autograd, whatever the caller has set. Its RNG state is put back."""
+    """On the host, eagerly and without autograd, whatever the caller has set. Its RNG state is put back."""
     on_host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
-    with on_host, torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with on_host, torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]), eagerly():
         yield
 
 
