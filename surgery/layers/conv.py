@@ -4,7 +4,7 @@ import copy
 import copyreg
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
+from functools import partial, wraps
 from inspect import getattr_static
 from typing import Any
 
@@ -155,7 +155,12 @@ def patched_class(original: type) -> Any:
     if original in _patched_classes:
         return _patched_classes[original]
 
-    members = {"__init__": getattr_static(original, "__init__"), "__module__": __name__}
+    @wraps(getattr_static(original, "__init__"))
+    def as_original(self: Any, *args: Any, **kwargs: Any) -> None:
+        self.__class__ = original  # an adapter that is built as `type(conv)(...)` is an ordinary layer
+        self.__init__(*args, **kwargs)
+
+    members = {"__init__": as_original, "__module__": __name__}
     base = PatchConv3d if issubclass(original, nn.Conv3d) else PatchConv
     _patched_classes[original] = type(f"Patch{original.__name__}", (base, original), members)
     copyreg.pickle(_patched_classes[original], copyreg.dispatch_table[PatchConv3d])

@@ -64,6 +64,18 @@ def test_lora_is_trained_swapped_fused_and_unloaded(name, pass_first):
 
 
 @pytest.mark.ranks(2)
+def test_lora_on_a_2d_convolution_after_the_pass():
+    reference, x = nn.Sequential(nn.Conv2d(4, 4, 3, padding=1), nn.SiLU()), torch.randn(1, 4, 3, 7)
+    both = apply_passes(copy.deepcopy(reference), "vae_fast"), reference
+    for module in both:
+        torch.manual_seed(2)
+        peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["0"], init_lora_weights=False), module)
+    compare(*both, x, backward=True)
+    assert_same_gradients(*both)
+    compare(undo(both[0]), reference, x)
+
+
+@pytest.mark.ranks(2)
 @whole_weights
 @both_orders
 def test_cpu_offload(name, pass_first):
