@@ -11,7 +11,7 @@ import sysconfig
 from collections import OrderedDict, defaultdict, deque
 from contextlib import suppress
 from functools import lru_cache, partial
-from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
+from types import CellType, CodeType, FrameType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -77,6 +77,14 @@ def code_contents(node: Any) -> list[tuple[Any, Any]]:
     with suppress(ValueError):  # an empty cell
         found += [(Attribute(name), getattr(node, name, None)) for name in names]
     return found
+
+
+def variables_of(frame: FrameType) -> list[Any]:
+    """The values of its locals and of the globals that it names, if it runs the user's code."""
+    scope, code = frame.f_globals, frame.f_code
+    if code.co_filename.startswith(_LIBRARIES) or str(scope.get("__name__")).partition(".")[0] == "surgery":
+        return []
+    return [*frame.f_locals.values(), *(scope[name] for name in _globals_of(code) if name in scope)]
 
 
 def look_up(node: Any, key: Any) -> Any:

@@ -325,6 +325,11 @@ class Snapshot:
         """What ``node`` held, if this snapshot itself has walked it."""
         return next((batch.entries_of(node) for batch in self._batches if id(node) in batch.indices), [])
 
+    def objects_with_attributes(self) -> list[Any]:
+        """Those that this snapshot itself has looked into."""
+        kinds = _Kind.MODULE, _Kind.OBJECT, _Kind.OTHER
+        return list(chain.from_iterable(batch.nodes for batch in self._batches if batch.kind in kinds))
+
     def root_with(self, root: Any) -> Any:
         """Where the paths of a snapshot of ``root`` with this base start."""
         return self._objects, root

@@ -14,7 +14,8 @@ from surgery._torch import MEMBER_ATTRIBUTES, base_of, storage_id
 from surgery._tree import Attribute, find
 from surgery.comm.consistency import rng_mark
 from surgery.sharding.region import regions
-from surgery.state.traps import trappable
+from surgery.state.reach import callers_variables, within_reach
+from surgery.state.traps import is_container, trappable, trappable_objects
 from surgery.state.updates import Update, name_of
 from surgery.state.watch import Watch
 
@@ -71,7 +72,7 @@ class Traces:
         self._inputs = set(map(id, find(Tensor, branch.inputs)))
         self._mark = rng_mark(self._generators)
         before.count_writes()
-        before.keep_copies([x for x in before.tensors if type(x) is Tensor and x.is_inference()])
+        before.copy_inference_tensors()
 
     def can_be_undone(self, written: Sequence[Tensor]) -> bool:
         """Whether the caller, who goes on meanwhile, has missed nothing."""
@@ -92,6 +93,15 @@ class Traces:
         if before.iterators:
             return f"it can reach a {type(before.iterators[0]).__name__}, whose state can't be compared"
         return "it drew random numbers" if self._has_drawn() else None
+
+    def aliased(self, updates: Sequence[Update]) -> str | None:
+        """Says so if the caller could read a container that the call has changed, and no trap would tell."""
+        paths, changed = self._before.paths, {id(x.node) for x in updates if is_container(x.node)}
+        if not changed:
+            return None
+        exposed = within_reach(callers_variables(paths), paths, {*trappable_objects(self._before), *changed})
+        names = sorted(name_of(paths[key]) for key in changed & exposed)
+        return f"it changes {names[0]}, to which the caller has a reference of its own" if names else None
 
     def portable(self, updates: Sequence[Update]) -> list[Update]:
         """Those that other ranks can take over: traps can see their nodes, and they leave the weights."""

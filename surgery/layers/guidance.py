@@ -57,6 +57,8 @@ class _Memory:
     traces: dict[Hashable, int] = field(default_factory=dict)
     #: For each place in a round.
     habits: list[Habits] = field(default_factory=list)
+    #: Those of the objects that the calls could reach.
+    classes: set[type] = field(default_factory=set)
     quiet_rounds: int = _QUIET_ROUNDS
     rounds: int = 0
     #: The latest round in which a branch needed a tensor that another one keeps.
@@ -69,6 +71,9 @@ class _Memory:
 
     def leads(self, kind: Hashable) -> bool:
         return self.doubts.get(kind) == 0
+
+    def meet(self, state: Watch) -> None:
+        self.classes.update(map(type, state.objects_with_attributes()))
 
     def note_lack(self) -> bool:
         """A branch has needed another one's tensor. Whether there is something new to try."""
@@ -194,6 +199,7 @@ class TakeTurns:
         self._share_state(branch.inputs)
         before = Watch(root_of(self.model, branch.inputs))
         state, traces = Addresses(before), Traces(before, branch)
+        known.meet(before)
         try:
             result = branch.method(*branch.args, **branch.kwargs)
         except Exception as error:
@@ -206,9 +212,9 @@ class TakeTurns:
             trace = "its result can't be pickled"
         updates, written = traces.portable(updates), [] if trace else written
         changes = state.outline([*updates, *(Update(x, ALL, None) for x in written)])
-        summary = json.dumps([trace or "", digest(changes.encode())])
+        summary = json.dumps([trace or "", digest(changes.encode()), traces.aliased(updates) or ""])
         heard = raise_together(None, self.everyone, "a call under cfg_parallel", summary=summary)
-        reasons, digests = zip(*map(json.loads, heard))
+        reasons, digests, aliases = zip(*map(json.loads, heard))
         trace = max(reasons)
         if len(set(digests)) > 1:  # a hook may be there on one rank only
             trace = trace or f"{CHANGED}, and not alike on all ranks"
@@ -216,6 +222,7 @@ class TakeTurns:
             known.habits[branch.place].note(state, updates, written)
             if branch.place or not is_first:  # the very first call may fill a table for good
                 known.quiet_rounds = 0
+        trace = trace or max(aliases)
 
         known.outlines.pop(kind, None)
         known.traces[kind] = earlier + 1 if trace else 0
@@ -229,7 +236,7 @@ class TakeTurns:
     def _take_turn(self, branch: Branch) -> Any:
         known = self._known
         team = Team(self.model, self.group, self.within, self.everyone)
-        self._round = current = self._round or Round(team, self.finish, self._numbers)
+        self._round = current = self._round or Round(team, self.finish, self._numbers, known.classes)
         index = len(current.turns)
         result = current.take_turn(
             branch,
@@ -250,6 +257,9 @@ class TakeTurns:
             return
         if early and len(current.turns) == 1:
             known.doubts.pop(current.turns[0].branch.kind, None)
+        if current.has_met_a_stranger:  # which says nothing about the caller's next steps
+            known.meet(current.turns[-1].before)
+            self._latest = self._latest and self._latest._replace(was_spread=False)
         known.rounds += 1
         self._may_keep |= any(turn.kept for turn in current.turns)
         if setback := current.meet():
@@ -268,10 +278,8 @@ class TakeTurns:
             for index, address, key, _ in setback.mistakes:
                 turn = current.turns[index]
                 turn.habits.note(turn.state, [Update(turn.state.at(address), key, ())])
-            raise RuntimeError(
-                f"cfg_parallel ran a call on rank {setback.rank} alone, but {setback.reason}. Earlier calls "
-                "had not shown that, and the result is lost"
-            )
+            known.quiet_rounds = 0
+            raise setback.error()
         lessons = [setback.lacks_tensors and known.note_lack()]
         for index, address, key, is_counter in setback.mistakes:
             turn = current.turns[index]

@@ -13,7 +13,6 @@ from typing import Any
 from torch import Tensor
 
 from surgery._torch import become
-from surgery._tree import Attribute
 from surgery.comm.consistency import finish_check
 from surgery.comm.host import Topic, gather_bytes
 from surgery.comm.objects import Form, Link, Message, broadcast_message, broadcast_tree, pack, unpack
@@ -23,9 +22,9 @@ from surgery.state.effects import Diverged
 from surgery.state.foresight import Receiver, relayed_slots
 from surgery.state.habits import Habits
 from surgery.state.pending import Kept, Outline, Pending, is_waiting, kept_among, outline_of, share_all
-from surgery.state.traps import trapping
-from surgery.state.updates import ALL, Addresses, Update, updates_since
-from surgery.state.watch import Watch, root_of
+from surgery.state.traps import is_container, trappable_objects, trapping
+from surgery.state.updates import Addresses, Update, updates_since
+from surgery.state.watch import HOOKS, Watch, root_of
 
 _MISSHAPEN = "its result is not shaped as in earlier calls"
 
@@ -33,12 +32,16 @@ _MISSHAPEN = "its result is not shaped as in earlier calls"
 class Round:
     """``wait`` must end it, and is called when the caller uses what one of its calls gives or changes.
 
-    ``numbers`` are for the tensors that get kept.
+    ``numbers`` are for the tensors that get kept. ``familiar`` has the classes of the objects that earlier
+    calls could reach. Nothing is known of what a call does to others, so a caller that uses one waits.
     """
 
-    def __init__(self, team: Team, wait: Callable[[], None], numbers: Iterator[int]) -> None:
+    def __init__(
+        self, team: Team, wait: Callable[[], None], numbers: Iterator[int], familiar: set[type]
+    ) -> None:
         self.team, self.turns = team, list[Turn]()
-        self._wait, self._numbers = wait, numbers
+        self._wait, self._numbers, self._familiar = wait, numbers, familiar
+        self.has_met_a_stranger = False
         self._link, self._traps = Link(team.group), ExitStack()
         #: One that this rank has found by itself, outside its call.
         self._trouble: Setback | None = None
@@ -71,7 +74,9 @@ class Round:
         self.turns.append(turn)
         if len(self.turns) < group.size:
             before.count_writes()
-            nodes = {key: node for each in self.turns for key, (node, _) in each.expected.items()}
+            nodes = trappable_objects(before)
+            nodes.update((key, node) for each in self.turns for key, (node, _) in each.expected.items())
+            turn.trapped = set(nodes)
             self._traps.enter_context(trapping(list(nodes.values()), before, self._caller_uses))
         return unpack(Message(outline[0], pending))
 
@@ -90,11 +95,16 @@ class Round:
         return tensor
 
     def _caller_uses(self, node: Any, key: Any, *_: bool) -> None:
+        is_strange = not (is_container(node) or type(node) in self._familiar)
+        if is_strange and self.turns[-1].before.paths.get(id(node), (HOOKS,))[0] != HOOKS:
+            self.has_met_a_stranger = True
         for turn in self.turns:
-            if id(node) in turn.expected and turn.expected[id(node)][1].covers(key):
+            if self.has_met_a_stranger or (
+                id(node) in turn.expected and turn.expected[id(node)][1].covers(key)
+            ):
                 self._wait()
                 break
-            turn.used.add((id(node), key))
+            turn.used[id(node), key] = node
 
     def _leave_the_caller(self) -> None:
         self._traps.close()
@@ -143,8 +153,10 @@ class Round:
                 self._read_account(owner)
             except Diverged as error:
                 return Setback(str(error), rank)
-            if owner + 1 < self.team.group.size and (early := _used_too_early(turn)):
-                reason = f"the caller has used {turn.state.name(*early[:2])} before its new value had arrived"
+            if turn.trapped and turn.updates:
+                turn.used.update((update.slot, update.node) for update in updates_since(turn.before))
+            if turn.trapped and (early := turn.used_too_early(turn.updates)):
+                reason = _too_early(turn.state.name(*early[:2]))
                 mistake = owner, turn.state.of(early.node), early.key, False
                 return Setback(reason, rank, is_final=True, mistakes=[mistake])
             if account.failure:
@@ -221,7 +233,7 @@ class Round:
             turn.before.restore_contents()
         try:
             for turn in self.turns:
-                result = pack(turn.branch.again(call))
+                result = self._again(turn, call)
                 for update in by_the_caller.pop(0):
                     update.apply()
                 if outline_of(result) != turn.outline:
@@ -231,20 +243,26 @@ class Round:
             for update in (update for updates in by_the_caller for update in updates):
                 update.apply()
 
+    def _again(self, turn: Turn, call: Callable[[Branch], Any]) -> Message:
+        """Only now is it known what the call changes."""
+        if not turn.trapped:
+            return pack(turn.branch.again(call))
+        before = Watch(root_of(self.team.model, turn.branch.inputs))
+        before.copy_inference_tensors()
+        result = pack(turn.branch.again(call))
+        claimed = set(map(id, turn.kept))  # to use one of these is to wait
+        written = [x for x in (*before.written(), *before.refilled()) if id(x) not in claimed]
+        early = turn.used_too_early(updates_since(before), written)
+        own = early and self.team.setback(_too_early(Addresses(before).name(*early[:2])), is_final=True)
+        if setback := self._worst(own or None):
+            raise setback.error()
+        return result
+
 
 def _fill(turn: Turn, result: Message) -> None:
     for pending, tensor in zip(turn.pending, result.tensors):
         pending.fill(tensor)
 
 
-def _used_too_early(turn: Turn) -> Update | None:
-    """An update of a slot that was not expected to change, and that the caller has used since the call."""
-    if not turn.updates:
-        return None
-    used = turn.used | {update.slot for update in updates_since(turn.before)}
-    as_a_whole = {node for node, key in used if key is ALL}
-    in_part = {node for node, key in used if not isinstance(key, Attribute)}
-    for update in turn.updates:
-        if update.slot in used or id(update.node) in (in_part if update.key is ALL else as_a_whole):
-            return update
-    return None
+def _too_early(name: str) -> str:
+    return f"the caller has used {name} before its new value had arrived, or could have"

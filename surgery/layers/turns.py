@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from surgery._code import is_code
+from surgery._torch import MEMBER_ATTRIBUTES
+from surgery._tree import Attribute
 from surgery.comm.consistency import consistency_check
 from surgery.comm.failure import Failure
 from surgery.comm.group import Group
@@ -17,8 +20,9 @@ from surgery.sharding.region import Boundary
 from surgery.state.foresight import Foresight, Receiver, Sender, progress_of, relayed_slots
 from surgery.state.habits import Expected, Habits, stored_tensors
 from surgery.state.pending import Kept, Outline, Pending, holding
-from surgery.state.traps import behind, trapping
-from surgery.state.updates import Address, Addresses, Slot, Update, updates_since
+from surgery.state.reach import callers_variables, within_reach
+from surgery.state.traps import behind, is_container, trapping
+from surgery.state.updates import ALL, Address, Addresses, Slot, Update, updates_since
 from surgery.state.watch import Watch
 
 # Before a call, a larger tensor is copied only if earlier calls have modified it in place.
@@ -48,6 +52,12 @@ class Setback(NamedTuple):
     lacks_tensors: bool = False
     #: The turn, the node and the key of each change that was missed, and whether it is a counter's.
     mistakes: Sequence[tuple[int, Address, Any, bool]] = ()
+
+    def error(self) -> RuntimeError:
+        return RuntimeError(
+            f"cfg_parallel ran a call on rank {self.rank} alone, but {self.reason}. Earlier calls had not "
+            "shown that, and the result is lost"
+        )
 
 
 @dataclass
@@ -79,8 +89,10 @@ class Turn:
     expected: Expected
     kept: list[Kept]
     receiver: Receiver | None = None
-    #: The slots that the caller's code has used since the call.
-    used: set[Slot] = field(default_factory=set)
+    #: The slots that the caller's code has used since the call, each with its node.
+    used: dict[Slot, Any] = field(default_factory=dict)
+    #: The ids of the nodes whose every use it has seen.
+    trapped: set[int] = field(default_factory=set)
     account: Account = field(default_factory=Account)
     #: What the account names, in this rank's objects.
     updates: list[Update] = field(default_factory=list)
@@ -109,6 +121,35 @@ class Turn:
     def take_back_writes(self) -> None:
         for tensor, value in self._overwritten:
             tensor.data.copy_(value)
+
+    def used_too_early(self, updates: Sequence[Update], written: Sequence[Any] = ()) -> Update | None:
+        """A change by the call that the caller's code, which has gone on without it, may have depended on."""
+        as_a_whole = {node for node, key in self.used if key is ALL}
+        in_part = {node for node, key in self.used if not isinstance(key, Attribute)}
+        for update in updates:
+            if update.slot in self.used or id(update.node) in (in_part if update.key is ALL else as_a_whole):
+                return update
+        changes = [*updates, *(Update(x, ALL, None) for x in written)]
+        changes = [x for x in changes if is_container(x.node) or id(x.node) not in self.trapped]
+        if not changes:
+            return None
+        state = self.before.paths
+        roots = [*callers_variables(state), *(x for x in self._handed_out() if id(x) not in self.trapped)]
+        exposed = within_reach(roots, state, self.trapped)
+        return next((x for x in changes if id(x.node) in exposed or is_code(type(x.node))), None)
+
+    def _handed_out(self) -> Iterator[Any]:
+        """What the slots that the caller has used may have given it."""
+        for (_, key), node in self.used.items():
+            table = self.state.table(node)
+            if key is ALL:
+                yield from table.values()
+            elif key in table:
+                yield table[key]
+            elif isinstance(key, Attribute):
+                yield from (vars(cls).get(key.name) for cls in type(node).__mro__)
+                members = (table.get(Attribute(name), ()) for name in MEMBER_ATTRIBUTES)
+                yield from (each for each in members if key.name in each)
 
     def _call(self, team: Team, foresight: Foresight, sender: Sender | None, receives: bool) -> None:
         """No tensor that the call has made outlives this, except as a detached alias."""

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from types import CellType, SimpleNamespace
 from typing import Any
 
-from surgery._classes import patched
+from surgery._classes import patched, per_class
 from surgery._code import Name, is_code, look_up, store
 from surgery._snapshot import Snapshot
 from surgery._torch.compiler import uncompiled
@@ -42,6 +42,15 @@ def trappable(nodes: Sequence[Any], state: Snapshot) -> list[Any]:
     slots = state.slots_holding(containers) if containers else ()
     fixed = {id(node) for holder, key, node in slots if not _takes_a_proxy(holder, key)}
     return [x for x in nodes if (id(x) not in fixed if id(x) in containers else _takes_a_patch(type(x)))]
+
+
+def trappable_objects(state: Snapshot) -> dict[int, Any]:
+    """By their ids, all that are no containers."""
+    nodes = state.objects_with_attributes()
+    wanted = {
+        cls for cls in set(map(type, nodes)) if _takes_a_patch(cls) and not issubclass(cls, _CONTAINERS)
+    }
+    return {id(node): node for node in nodes if type(node) in wanted}
 
 
 def _takes_a_proxy(holder: Any, key: Any) -> bool:
@@ -108,8 +117,13 @@ def _has_foreign_caller(node: Any) -> bool:
     return id(node) in _listeners and _caller() not in ("surgery", "torch")
 
 
+@per_class
 def _accessors(cls: Any) -> dict[str, Callable[..., Any]]:
-    get, put, delete = cls.__getattribute__, cls.__setattr__, cls.__delattr__
+    def usual(name: str) -> Callable[..., Any]:
+        """In a subclass, another base may come next."""
+        return vars(cls).get(name) or (lambda self, *args: getattr(super(cls, self), name)(*args))
+
+    get, put, delete = map(usual, ("__getattribute__", "__setattr__", "__delattr__"))
 
     @uncompiled
     def __getattribute__(self: Any, name: str) -> Any:

@@ -130,6 +130,10 @@ class Watch(Snapshot):
         self._copies += (pairs := list(zip(plain, map(Tensor.clone, map(Tensor.detach, plain)))))
         self._compared += pairs if compare else []
 
+    def copy_inference_tensors(self) -> None:
+        """So that ``written`` covers them too, weights apart."""
+        self.keep_copies([x for x in self.tensors if type(x) is Tensor and x.is_inference()])
+
     def written(self) -> list[Tensor]:
         with without_torch_function():
             found = distinct([*compress(self._counting, map(ne, write_counts(self._counting), self._counts))])

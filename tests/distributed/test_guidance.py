@@ -2,6 +2,7 @@
 
 import copy
 import random
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -251,6 +252,89 @@ def test_a_caller_that_has_read_a_stale_value_is_told():
     assert_same(run(model), run(reference))
 
 
+class Holder:
+    pass
+
+
+LEVEL = 1.0
+
+
+class Surprising(Denoiser):
+    """It leaves no trace until a call gets a ``change`` to make."""
+
+    def __init__(self):
+        super().__init__()
+        self.holder, self.table, self.total, self.names = Holder(), {"level": 1.0}, torch.ones(()), {"a"}
+        self.holder.level = 1.0
+        self.register_buffer("scale", torch.ones(()))
+
+    def forward(self, latents, prompt):
+        if prompt.sum() == 0:
+            self.change(self)
+        return super().forward(latents, prompt)
+
+
+def raise_the_level(_):
+    global LEVEL
+    LEVEL += 1
+
+
+SURPRISES = {
+    "model.level": (lambda m: setattr(m, "level", 2.0), lambda m: getattr(m, "level", 1.0)),
+    "model.head.level": (lambda m: setattr(m.head, "level", 2.0), lambda m: getattr(m.head, "level", 1.0)),
+    "model.holder.level": (lambda m: setattr(m.holder, "level", 2.0), lambda m: m.holder.level),
+    "model.table['level']": (lambda m: m.table.update(level=2.0), lambda m: m.table["level"]),
+    "model.total": (lambda m: m.total.fill_(2), lambda m: m.total.item()),
+    "model.names": (lambda m: m.names.add("b"), lambda m: len(m.names)),
+    "model.scale": (lambda m: setattr(m, "scale", torch.tensor(2.0)), lambda m: m.scale.item()),
+    "LEVEL": (raise_the_level, lambda _: LEVEL),
+}
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("name", SURPRISES)
+@torch.no_grad()
+def test_the_caller_reads_what_no_call_had_changed_before(name):
+    change, read = SURPRISES[name]
+
+    def run(read):
+        def call(model, latents, prompt, step, branch):
+            return model(latents, prompt * (0 if (step, branch) == (2, 0) else read(model)))
+
+        return request(0, steps=4, call=call)
+
+    model = Surprising()
+    model.change = change
+    if name != "LEVEL":  # a change that the caller does not look at is no error
+        check_requests(copy.deepcopy(model), ["cfg_parallel"], [run(lambda _: 1.0)])
+    apply_passes(model, ["cfg_parallel"])
+    with pytest.raises(RuntimeError, match=f"the caller has used .*{re.escape(name)} before"):
+        run(read)(model)
+    assert "__getattribute__" not in vars(nn.Linear)
+
+
+@pytest.mark.ranks(2)
+@torch.no_grad()
+def test_the_caller_has_its_own_name_for_a_container():
+    def run(model):
+        inputs = model.inputs
+
+        def call(model, latents, prompt, step, branch):
+            return model(latents, prompt + (inputs[0].mean() if branch else 0))
+
+        return request(1, call=call)(model)
+
+    model = EvenAndOdd()
+    check_requests(model, ["cfg_parallel"], [run])
+    assert "model.inputs, to which the caller has a reference" in reasons(model)
+
+    model = EvenAndOdd()
+    check_requests(model, ["cfg_parallel"], [request(0)] * 2)
+    with pytest.raises(RuntimeError, match=r"the caller has used model\.inputs"):
+        run(model)
+    assert_same(run(model), run(undo(copy.deepcopy(model))))
+
+
 @pytest.mark.ranks(2)
 def test_a_hook_that_records_on_one_rank():
     model, seen = Denoiser(), []
@@ -278,10 +362,6 @@ def test_the_models_own_collectives_do_not_mix_the_branches(op):
     model.op = op
     share = check_requests(model, ["cfg_parallel"], [request(0)] * 2)
     assert (share == 0.5) if op == "MAX" else ("a collective of its own" in reasons(model))
-
-
-class Holder:
-    pass
 
 
 class Scripted(nn.Module):
