@@ -62,6 +62,7 @@ class Recipe:
         return apply_passes(model, self.passes, mesh=self.mesh, strict=self.strict)
 
     def to_json(self) -> str:
+        """The text that ``save`` writes."""
         content: dict[str, Any] = {"version": VERSION, "passes": self.passes}
         if isinstance(self.mesh, Topology):
             content["topology"] = _changed_fields(self.mesh)
@@ -74,6 +75,7 @@ class Recipe:
 
     @staticmethod
     def from_json(text: str) -> "Recipe":
+        """The inverse of ``to_json``. A ``ValueError`` says what is wrong with the text."""
         try:
             return _from_content(parse_json(text.encode(), MAX_BYTES))
         except (TypeError, ValueError) as error:
@@ -86,6 +88,7 @@ class Recipe:
 
     @staticmethod
     def load(path: PathLike) -> "Recipe":
+        """Read a file that ``save`` wrote, or one written by hand."""
         try:
             return _from_content(read_json(Path(path).expanduser(), MAX_BYTES))
         except (TypeError, ValueError) as error:

@@ -64,8 +64,7 @@ def as_html(passes: Sequence[PassReport]) -> html.Html:
     rows = [
         (
             html.tag("b", entry.title),
-            len(entry.matched),
-            len(entry.skipped),
+            *((len(entry.matched), len(entry.skipped)) if entry.matched or entry.skipped else ("", "")),
             html.join(*(html.tag("div", line) for line in entry.remarks())),
         )
         for entry in passes
