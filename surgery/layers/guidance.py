@@ -25,7 +25,7 @@ from surgery.comm.group import Group
 from surgery.comm.objects import pack
 from surgery.layers.batch import AXIS, Batch
 from surgery.layers.branches import CHANGED, Branch, Traces
-from surgery.layers.rounds import Round
+from surgery.layers.rounds import OUT_OF_STEP, Round
 from surgery.layers.turns import Setback, Team
 from surgery.rewrite.report import PassReport
 from surgery.sharding.region import Boundary, open_regions
@@ -273,6 +273,9 @@ class TakeTurns:
 
     def _recover(self, current: Round, setback: Setback) -> None:
         known = self._known
+        if setback.reason == OUT_OF_STEP:  # the ranks have learned different things
+            self.__post_init__()
+            self._numbers, self._may_keep = current.numbers, True
         if setback.is_final:
             known.outlines.clear()
             for index, address, key, _ in setback.mistakes:

@@ -27,6 +27,7 @@ from surgery.state.updates import Addresses, Update, updates_since
 from surgery.state.watch import HOOKS, Watch, root_of
 
 _MISSHAPEN = "its result is not shaped as in earlier calls"
+OUT_OF_STEP = "only some ranks have used its result, or what it changes, before the next call"
 
 
 class Round:
@@ -40,7 +41,7 @@ class Round:
         self, team: Team, wait: Callable[[], None], numbers: Iterator[int], familiar: set[type]
     ) -> None:
         self.team, self.turns = team, list[Turn]()
-        self._wait, self._numbers, self._familiar = wait, numbers, familiar
+        self._wait, self.numbers, self._familiar = wait, numbers, familiar
         self.has_met_a_stranger = False
         self._link, self._traps = Link(team.group), ExitStack()
         #: One that this rank has found by itself, outside its call.
@@ -82,7 +83,7 @@ class Round:
 
     def _kept(self, owner: int, form: Form, held: Tensor | None) -> Kept:
         fields = {"group": self.team.group, "owner": owner, "held": held, "wait": self._wait}
-        return Kept.like(form.empty("meta"), form.device, False, number=next(self._numbers), **fields)
+        return Kept.like(form.empty("meta"), form.device, False, number=next(self.numbers), **fields)
 
     def _claim(self, tensor: Tensor, owner: int) -> Tensor:
         """Leave a tensor that all ranks have to the one whose call will modify it."""
@@ -119,10 +120,10 @@ class Round:
             if turn.receiver:
                 turn.receiver.drain()
         self._link.flush()
-        for owner, turn in enumerate(self.turns):
-            message = broadcast_message(pack(turn.account) if group.rank == owner else None, owner, group)
-            turn.account = unpack(message)
+        is_in_step = self._exchange_accounts()
         finish_check(within.name, everyone, model)
+        if not is_in_step:
+            return self._worst(self.team.setback(OUT_OF_STEP, is_final=True))
         setback = self._judge() or self._trouble
         has_state = any(x.account.updates or x.account.written or x.expected or x.kept for x in self.turns)
         if has_state or everyone.size > group.size:
@@ -133,10 +134,24 @@ class Round:
             setback = self._worst(final if obstacle else setback)
         return setback
 
+    def _exchange_accounts(self) -> bool:
+        """Whether all ranks have come to the same call."""
+        group, counts = self.team.group, set()
+        for owner in range(group.size):
+            turn = self.turns[owner] if owner < len(self.turns) else None
+            own = pack((len(self.turns), turn and turn.account)) if group.rank == owner else None
+            count, account = unpack(broadcast_message(own, owner, group))
+            counts.add(count)
+            if turn and account:
+                turn.account = account
+        return len(counts) == 1
+
     def _worst(self, own: Setback | None) -> Setback | None:
         heard = gather_bytes(Topic.TEXT, pickle.dumps(own) if own else b"", self.team.everyone.ranks)
         setbacks: list[Setback] = [pickle.loads(data) for data in heard if data]
-        return max(setbacks, key=lambda each: (each.is_final, bool(each.mistakes)), default=None)
+        return max(
+            setbacks, key=lambda x: (x.reason == OUT_OF_STEP, x.is_final, bool(x.mistakes)), default=None
+        )
 
     def _judge(self) -> Setback | None:
         """As far as this rank can tell. The calls after one that has failed don't count."""

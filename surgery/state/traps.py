@@ -45,11 +45,10 @@ def trappable(nodes: Sequence[Any], state: Snapshot) -> list[Any]:
 
 
 def trappable_objects(state: Snapshot) -> dict[int, Any]:
-    """By their ids, all that are no containers."""
+    """By their ids, all but containers and torch's own layers, whose classes every other model uses too."""
     nodes = state.objects_with_attributes()
-    wanted = {
-        cls for cls in set(map(type, nodes)) if _takes_a_patch(cls) and not issubclass(cls, _CONTAINERS)
-    }
+    classes = (cls for cls in set(map(type, nodes)) if not cls.__module__.startswith("torch."))
+    wanted = {cls for cls in classes if _takes_a_patch(cls) and not issubclass(cls, _CONTAINERS)}
     return {id(node): node for node in nodes if type(node) in wanted}
 
 

@@ -310,7 +310,7 @@ def test_the_caller_reads_what_no_call_had_changed_before(name):
     apply_passes(model, ["cfg_parallel"])
     with pytest.raises(RuntimeError, match=f"the caller has used .*{re.escape(name)} before"):
         run(read)(model)
-    assert "__getattribute__" not in vars(nn.Linear)
+    assert "__getattribute__" not in vars(Holder)
 
 
 @pytest.mark.ranks(2)
@@ -333,6 +333,20 @@ def test_the_caller_has_its_own_name_for_a_container():
     with pytest.raises(RuntimeError, match=r"the caller has used model\.inputs"):
         run(model)
     assert_same(run(model), run(undo(copy.deepcopy(model))))
+
+
+@pytest.mark.ranks(2)
+@torch.no_grad()
+def test_one_rank_alone_looks_between_the_calls():
+    def call(model, latents, prompt, *_):
+        if rank() == 0:
+            assert model.calls >= 0
+        return model(latents, prompt)
+
+    model = apply_passes(EvenAndOdd(), ["cfg_parallel"])
+    with pytest.raises(RuntimeError, match="only some ranks have used"):
+        request(0, call=call)(model)
+    assert_same(request(1)(model), request(1)(undo(copy.deepcopy(model))))
 
 
 @pytest.mark.ranks(2)

@@ -54,6 +54,12 @@ def with_diffusers_cache(kind):
             "magnitude": lambda: diffusers.MagCacheConfig(
                 mag_ratios=[1.0] * STEPS, num_inference_steps=STEPS
             ),
+            "taylor": lambda: diffusers.TaylorSeerCacheConfig(
+                cache_interval=3,
+                disable_cache_before_step=2,
+                taylor_factors_dtype=torch.float32,
+                cache_identifiers=["blocks.*attn."],
+            ),
             "broadcast": lambda: diffusers.PyramidAttentionBroadcastConfig(
                 spatial_attention_block_skip_range=2, current_timestep_callback=lambda: pipe.current_timestep
             ),
@@ -86,7 +92,9 @@ def check_cache(kind, passes, world_size):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("kind", ["first_block", "magnitude", "broadcast", "cache_dit", "cache_dit_taylor"])
+@pytest.mark.parametrize(
+    "kind", ["first_block", "magnitude", "taylor", "broadcast", "cache_dit", "cache_dit_taylor"]
+)
 def test_each_branch_keeps_its_ranks(kind):
     check_cache(kind, ["cfg_parallel"], 2)
 
@@ -104,3 +112,20 @@ def test_a_cache_that_wraps_the_spread_model():
 
     requests = [partial(request, seed=0), enable, partial(request, seed=2)]
     assert check_requests(pipeline(), {"transformer": ["cfg_parallel"]}, requests, pipeline()) < 0.65
+
+
+@pytest.mark.ranks(2)
+def test_a_cache_whose_own_code_runs_between_the_calls_is_reported():
+    cache_dit = pytest.importorskip("cache_dit")
+
+    def enable(pipe):
+        model, pattern = pipe.transformer, cache_dit.ForwardPattern.Pattern_2
+        adapter = cache_dit.BlockAdapter(
+            transformer=model, blocks=model.blocks, forward_pattern=pattern, has_separate_cfg=True
+        )
+        cache_dit.enable_cache(adapter, cache_config=cache_dit.DBCacheConfig(Fn_compute_blocks=1))
+        return request(pipe, 1)
+
+    pipe = pipeline()
+    check_requests(pipe, {"transformer": ["cfg_parallel"]}, [partial(request, seed=0), enable], pipeline())
+    assert "before it makes the next one" in str(report(pipe))
