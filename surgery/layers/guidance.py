@@ -6,7 +6,7 @@ on the very same latents, and to do nothing that the other ranks can't take over
 """
 
 import json
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Any, ClassVar, NamedTuple
@@ -116,7 +116,8 @@ class TakeTurns:
         self._known = _Memory(habits=[Habits() for _ in range(self.group.size)])
         self._round: Round | None = None
         self._latest: _Latest | None = None
-        self._numbers, self._may_keep = count(), False
+        self._numbers: Iterator[int] = count()
+        self._may_keep = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
