@@ -21,7 +21,7 @@ def test_gradients_with_whole_and_with_split_weights():
     size = sum(weight.nbytes for weight in model.parameters())
     tight = Hardware(memory=size, speed=1e9, bandwidth=1e9)
     check_passes(model, ("auto", {"hardware": tight}), torch.randn(2, 7, 5))
-    assert report(model).recipe == Recipe(["ulysses", "shard_weights"], {"ulysses": 3})
+    assert report(model).recipe == Recipe(["ulysses", "shard_weights"], {"ulysses": 3}, strict=True)
 
 
 @pytest.mark.ranks(4)
