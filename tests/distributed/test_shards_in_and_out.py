@@ -28,10 +28,12 @@ def segmenter():
 class Patches(nn.Module):
     """A patch embedding and a condition for each token, then two blocks."""
 
-    def __init__(self, recompute=False):
+    def __init__(self, recompute=False, heads=2):
         super().__init__()
         self.patches, self.times, self.head = nn.Conv2d(2, 8, 2, 2), nn.Linear(1, 8), nn.Linear(8, 5)
-        self.blocks = nn.ModuleList(nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True) for _ in "ab")
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(8, heads, 16, 0.0, batch_first=True) for _ in "ab"
+        )
         self.recompute = recompute
 
     def forward(self, image):
@@ -220,7 +222,8 @@ def test_options_and_passes_that_do_not_go_with_it():
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("name", ["ulysses", "ring"])
 def test_embeddings_run_on_shards(name):
-    model, x, seen = Patches(recompute=True), torch.randn(2, 2, 10, 14), []
+    """With one head, attention too is shared out evenly, and the ring does not pad it."""
+    model, x, seen = Patches(recompute=True, heads=1), torch.randn(2, 2, 10, 14), []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(embeddings, "LEAST_TOKENS", 4)
         patch.setattr(embeddings, "LEAST_ELEMENTS", 4)
