@@ -12,6 +12,8 @@ from surgery.mesh.topology import Topology
 from surgery.recipe import Recipe
 from surgery.registry.choosing import Chosen
 from surgery.rewrite import history
+from surgery.rewrite.edits import Wrap
+from surgery.rewrite.report import PassReport
 from surgery.rewrite.summary import Report
 
 
@@ -24,6 +26,8 @@ def report(model: Any) -> Report:
         return cast(Report, model._surgery_query(report))
     steps = sorted(history.all_steps(model), key=lambda item: not isinstance(item[1].applied, Chosen))
     reports = tuple(replace(copy.deepcopy(step.report), target=path) for path, step in steps)
+    for (_, step), own in zip(steps, reports):
+        _note_displaced(step, own)
     spread = {step.model: own for (_, step), own in zip(steps, reports) if _is_spread(step)}
     for module, own in spread.items():
         for name, weight in module.named_parameters():
@@ -34,6 +38,16 @@ def report(model: Any) -> Report:
     return Report(
         reports, _recipe({path: chosen for path, chosen in choices.items() if chosen.passes}, strict)
     )
+
+
+def _note_displaced(step: history.Step, own: PassReport) -> None:
+    """Step caches assign to ``forward``. The result is then still right, or an error, but slower."""
+    if displaced := [edit for edit in step.edits if isinstance(edit, Wrap) and edit.is_displaced]:
+        names = ", ".join(dict.fromkeys(f"{type(x.owner).__name__}.{x.__name__}" for x in displaced))
+        own.notes.append(
+            f"other code has replaced {names} since. Unless that calls the earlier method, the pass no "
+            "longer sees these calls: undo the passes, and apply them again"
+        )
 
 
 def _is_spread(step: history.Step) -> bool:

@@ -138,7 +138,8 @@ class _Recorder:
     def _call(self, name: str, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self._is_running:
             return method(*args, **kwargs)
-        inspect.signature(method).bind(*args, **kwargs)
+        if inspect.ismethod(method):  # what a library has put in its place may state a wrong signature
+            inspect.signature(method).bind(*args, **kwargs)
         self.was_called = True
         with _unmetered():
             if not (follows := self._branches.follows((args, kwargs))):

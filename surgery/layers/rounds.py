@@ -280,4 +280,7 @@ def _fill(turn: Turn, result: Message) -> None:
 
 
 def _too_early(name: str) -> str:
-    return f"the caller has used {name} before its new value had arrived, or could have"
+    return (
+        f"the caller has used {name} before its new value had arrived, or could have (a step cache that "
+        "wraps the whole model counts as the caller, unless it is enabled before the passes)"
+    )

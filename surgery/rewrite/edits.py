@@ -137,6 +137,15 @@ class Wrap(StandIn):
             return self.__wrapped__(*args, **kwargs)
         return self.wrapper(self.__wrapped__, *args, **kwargs)
 
+    def __get__(self, owner: Any, cls: type | None = None) -> "Wrap":
+        """It is bound already. Libraries bind the method that they had saved, as they put it back."""
+        return self
+
+    @property
+    def is_displaced(self) -> bool:
+        """Whether the method has been set to something that shows no sign of calling this."""
+        return not any(method is self for method in _unwrapping(vars(self.owner).get(self.__name__)))
+
     def _around(self) -> Iterator["Wrap"]:
         """The edits on this method, from the outermost in."""
         edit = vars(self.owner).get(self.__name__)
@@ -173,11 +182,14 @@ def _stands_aside(wrapper: Wrapper) -> bool:
 
 def wrapper_of(method: Any, kind: type[T]) -> T | None:
     """The outermost wrapper of that kind on ``method``."""
+    wrappers = (each.wrapper for each in _unwrapping(method) if isinstance(each, Wrap))
+    return next((wrapper for wrapper in wrappers if isinstance(wrapper, kind)), None)
+
+
+def _unwrapping(method: Any) -> Iterator[Any]:
     while method is not None:
-        if isinstance(method, Wrap) and isinstance(method.wrapper, kind):
-            return method.wrapper
+        yield method
         method = getattr(method, "__wrapped__", None)
-    return None
 
 
 @dataclass(eq=False)

@@ -1,4 +1,4 @@
-"""Functions that a script has put into imported classes and modules, which new processes import without."""
+"""Patches that a script or a library has made to imported classes and modules, which new processes lack."""
 
 import sys
 from collections.abc import Iterable, Iterator
@@ -9,7 +9,7 @@ from surgery._code import is_users
 from surgery._torch.bulk import modules_in
 from surgery.serving.model import parts_of
 
-#: Here a library's function counts too: that is how attention kernels are swapped in.
+#: No class comes from it, but attention kernels are swapped in there.
 _FUNCTIONAL = "torch.nn.functional"
 
 
@@ -38,13 +38,23 @@ def _patches(homes: Iterable[str]) -> Iterator[tuple[str, str]]:
         classes = [x for x in members.values() if issubclass(type(x), type) and x.__module__ == home]
         for owner, table in [(home, members), *((f"{home}.{x.__qualname__}", vars(x)) for x in classes)]:
             for name, member in table.items():
-                function = member.__func__ if type(member) in (staticmethod, classmethod) else member
-                if type(function) is FunctionType and _is_foreign(function, home):
-                    yield f"{owner}.{name}", function.__code__.co_name
+                for function in _functions_behind(member):
+                    if _is_foreign(origin := str(function.__globals__.get("__name__")), home):
+                        yield f"{owner}.{name}", f"{origin}.{function.__code__.co_name}"
 
 
-def _is_foreign(function: FunctionType, home: str) -> bool:
-    origin = str(function.__globals__.get("__name__"))  # its __module__ may be that of what it wraps
-    if home == _FUNCTIONAL:
-        return origin.partition(".")[0] not in ("torch", "surgery")
+def _functions_behind(member: Any) -> list[FunctionType]:
+    """A method's function and those that it decorates. The ``__module__`` of each may be the next one's."""
+    found: list[FunctionType] = []
+    function = member.__func__ if type(member) in (staticmethod, classmethod) else member
+    while type(function) is FunctionType and function not in found:
+        found.append(function)
+        function = vars(function).get("__wrapped__")
+    return found
+
+
+def _is_foreign(origin: str, home: str) -> bool:
+    """A library's changes to itself are left out: it makes them as its parts are imported."""
+    if origin.partition(".")[0] not in (home.partition(".")[0], "surgery"):
+        return True
     return origin != home and is_users(type("Neighbour", (), {"__module__": origin}))

@@ -198,6 +198,8 @@ def test_a_patch_that_the_ranks_lack_is_found(pair, monkeypatch):
     patches.check_patches(*on_ranks)
     for owner, name, patch in [
         (nn.SiLU, "forward", wraps(nn.SiLU.forward)(lambda _, x: x)),
+        (nn.GELU, "forward", torch.no_grad()(lambda _, x: x)),
+        (nn.Tanh, "forward", copy.copy),
         (Sampler, "scale", lambda _, x: x),
         (nn.functional, "scaled_dot_product_attention", copy.copy),
     ]:

@@ -7,7 +7,8 @@ import pytest
 import torch
 from support.guidance import check_requests
 
-from surgery import report
+from surgery import apply_passes, report, undo
+from surgery.serving.patches import check_patches, patches_around
 
 STEPS = 5
 
@@ -129,3 +130,49 @@ def test_a_cache_whose_own_code_runs_between_the_calls_is_reported():
     pipe = pipeline()
     check_requests(pipe, {"transformer": ["cfg_parallel"]}, [partial(request, seed=0), enable], pipeline())
     assert "before it makes the next one" in str(report(pipe))
+
+
+@pytest.mark.ranks(2)
+def test_cache_dit_is_disabled_again():
+    cache_dit = pytest.importorskip("cache_dit")
+
+    def enable(pipe):
+        return request(with_cache_dit("cache_dit", pipe), 1)
+
+    def disable(pipe):
+        cache_dit.disable_cache(pipe)
+        return request(pipe, 2)
+
+    pipe, requests = pipeline(), [enable, disable, enable, disable]
+    assert check_requests(pipe, {"transformer": ["cfg_parallel"]}, requests, pipeline()) < 0.65
+    assert "has replaced" not in str(report(pipe))
+
+
+@pytest.mark.ranks(2)
+def test_a_cache_that_takes_the_wrapper_with_it_is_reported():
+    pipe, passes = pipeline(), {"transformer": ["cfg_parallel"]}
+    pipe.transformer.enable_cache(diffusers.SeaCacheConfig())
+    assert "has replaced" not in str(report(apply_passes(pipe, passes)))
+    pipe.transformer.disable_cache()
+    assert "has replaced WanTransformer3DModel.forward" in str(report(pipe))
+    assert check_requests(undo(pipe), passes, [partial(request, seed=0)] * 2, pipeline()) < 0.65
+
+
+@pytest.mark.ranks(2)
+def test_auto_takes_an_example_for_a_cached_pipeline():
+    pipe, reference = (with_cache_dit("cache_dit", pipeline()) for _ in range(2))
+    passes = [("auto", {"example": partial(request, seed=0)})]
+    torch.testing.assert_close(request(apply_passes(pipe, passes), 1), request(reference, 1))
+
+
+def test_a_cache_that_new_ranks_would_lack_is_found():
+    pipe = pipeline()
+    pipe.__class__ = diffusers.WanPipeline
+    fresh = patches_around(pipe)
+    with_cache_dit("cache_dit", pipe)
+    try:
+        with pytest.raises(ValueError, match=r"WanPipeline\.__call__ has been set to cache_dit"):
+            check_patches(*fresh)
+    finally:
+        pytest.importorskip("cache_dit").disable_cache(pipe)
+    check_patches(*fresh)
