@@ -206,6 +206,8 @@ def test_a_patch_that_the_ranks_lack_is_found(pair, monkeypatch):
         with monkeypatch.context() as patching, pytest.raises(ValueError, match=f"{name} has been set to"):
             patching.setattr(owner, name, patch)
             patches.check_patches(*on_ranks)
+    monkeypatch.setattr(nn.Module, "a_librarys_helper", copy.copy, raising=False)
+    patches.check_patches(*on_ranks)
 
 
 def test_a_callbacks_own_error_comes_back(pair):
