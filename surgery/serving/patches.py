@@ -52,7 +52,7 @@ def _members(homes: Iterable[str]) -> Iterator[tuple[str, str, str, Any]]:
         members = dict(getattr(sys.modules.get(home), "__dict__", {}))
         classes = [x for x in members.values() if issubclass(type(x), type) and x.__module__ == home]
         for owner, table in [(home, members), *((f"{home}.{x.__qualname__}", vars(x)) for x in classes)]:
-            yield from ((home, owner, *item) for item in table.items())
+            yield from ((home, owner, name, member) for name, member in table.items())
 
 
 def _patches(homes: Iterable[str]) -> Iterator[Patch]:
