@@ -57,8 +57,12 @@ def is_followed(cls: type) -> bool:
 
 @per_class
 def is_users(cls: type) -> bool:
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
-    package = str(cls.__module__).partition(".")[0]
+    return is_users_module(str(cls.__module__))
+
+
+def is_users_module(name: str) -> bool:
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    package = name.partition(".")[0]
     return package != "surgery" and package not in sys.stdlib_module_names and not file.startswith(_LIBRARIES)
 
 

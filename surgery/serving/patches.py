@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType
 from typing import Any, NamedTuple
 
-from surgery._code import is_users
+from surgery._code import is_users_module
 from surgery._torch.bulk import modules_in
 from surgery.serving.model import parts_of
 
@@ -38,7 +38,7 @@ def check_patches(homes: list[str], on_ranks: set[Patch], names: set[str]) -> No
     A library may add a helper under a new name when it first needs it, and will do so on the ranks too.
     """
     for owner, name, origin, function in sorted(set(_patches(homes)) - on_ranks):
-        if name in names or _is_users(origin):
+        if name in names or is_users_module(origin):
             raise ValueError(
                 f"{owner}.{name} has been set to {origin}.{function} in this process, but the ranks import "
                 "it afresh, so their results would differ. Give parallelize a function that makes this patch "
@@ -76,8 +76,4 @@ def _functions_behind(member: Any) -> list[FunctionType]:
 def _is_foreign(origin: str, home: str) -> bool:
     """A library's changes to itself are left out: it makes them as its parts are imported."""
     is_outsider = origin.partition(".")[0] not in (home.partition(".")[0], "surgery")
-    return is_outsider or (origin != home and _is_users(origin))
-
-
-def _is_users(module: str) -> bool:
-    return is_users(type("Neighbour", (), {"__module__": module}))
+    return is_outsider or (origin != home and is_users_module(origin))
