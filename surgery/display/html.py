@@ -5,7 +5,8 @@ from html import escape
 from typing import Literal
 
 # Translucent, so that they suit a light and a dark theme.
-_TONES = {"good": "#2e9e5b40", "bad": "#e0443e48", "warning": "#e8a31748", "changed": "#3b82f630"}
+TONES = {"good": "#2e9e5b40", "bad": "#e0443e48", "warning": "#e8a31748", "changed": "#3b82f630"}
+NEUTRAL = "#88888822"
 Tone = Literal["good", "bad", "warning", "changed"]
 
 
@@ -33,7 +34,7 @@ def muted(text: object) -> Html:
 
 
 def badge(text: object, tone: Tone) -> Html:
-    return tag("span", text, style=f"background:{_TONES[tone]};border-radius:3px;padding:0 .3em")
+    return tag("span", text, style=f"background:{TONES[tone]};border-radius:3px;padding:0 .3em")
 
 
 def details(summary: object, *children: object, expanded: bool = False) -> Html:

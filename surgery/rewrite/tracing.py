@@ -20,6 +20,7 @@ from surgery._device import accelerator_type
 from surgery._snapshot import Snapshot
 from surgery._torch import MODULE_CALL, TorchDispatchMode
 from surgery._tree import ATOMS, map_operands, operands
+from surgery.rewrite.drawn import DrawnGraphModule
 from surgery.rewrite.twins import Twins
 
 __all__ = ["TraceError"]
@@ -44,7 +45,7 @@ def trace(module: nn.Module, /, *args: Any, **kwargs: Any) -> fx.GraphModule:
         TraceError: If the code branches on a tensor, changes state, draws random numbers that the graph would
             freeze, or switches autograd or autocast.
     """
-    return fx.GraphModule(Holder(module), trace_graph(module, args, kwargs))
+    return DrawnGraphModule(Holder(module), trace_graph(module, args, kwargs))
 
 
 def trace_graph(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Graph:
