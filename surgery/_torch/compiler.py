@@ -1,11 +1,9 @@
 """The private API of ``torch.compile``. None of it imports the compiler for those who don't use it."""
 
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial, wraps
-from itertools import islice
-from operator import getitem
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -19,7 +17,6 @@ from torch._C._dynamo.eval_frame import (
 from torch._guards import _TLS
 from torch._subclasses.fake_tensor import FakeTensor, UnsupportedFakeTensorException
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.utils._pytree import tree_map
 
 from surgery._torch.higher_order import Capturable, is_capturing, is_in_branch
 
@@ -172,48 +169,6 @@ def _guard_stand_ins_by_type() -> None:
 def mark_static(tensor: Tensor) -> None:
     """Have a graph that takes ``tensor`` serve this one shape."""
     tensor._dynamo_static_indices = set(range(tensor.ndim))  # type: ignore[attr-defined]
-
-
-def collective_operator(name: str, function: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    """A custom operator whose calls the compiler does not drop, repeat or reorder."""
-    from torch._inductor import ir
-    from torch._inductor.lowering import register_lowering
-    from torch._library.effects import EffectType
-
-    definition = torch.library.custom_op(name, function, mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
-    definition.register_fake(fake)
-    definition.register_effect(EffectType.ORDERED)
-    operator = definition._opoverload
-
-    # Inductor's scheduler ignores the effect, and would order the calls by each rank's own sizes.
-    @register_lowering(operator, type_promotion_kind=None)
-    def lower(*args: Any) -> Any:
-        return tree_map(ir.TensorBox.create, ir._CollectiveKernel.create_out_of_place(operator, *args))
-
-    return operator
-
-
-@contextmanager
-def saving_collectives() -> Iterator[None]:
-    """Have the results of the collectives inside kept for the backward pass, even under a checkpoint.
-
-    Each rank would recompute only those that it needs, and outside the order that the others keep.
-    """
-    from torch.fx.experimental.proxy_tensor import get_proxy_mode
-    from torch.utils.checkpoint import CheckpointPolicy
-
-    nodes: Any = mode.tracer.graph.nodes if (mode := get_proxy_mode()) else ()
-    before = len(nodes)
-    yield
-    for node in islice(reversed(nodes), len(nodes) - before):
-        if node.target is torch.ops.higher_order.with_effects and node.args[1].namespace == "surgery":
-            results = [*node.users, *(item for user in node.users for item in user.users)]
-            for part in node, *(part for part in results if part.target is getitem):
-                part.meta["recompute"] = CheckpointPolicy.MUST_SAVE
-
-
-def process_group_named(name: Any) -> Any:
-    return torch.distributed.distributed_c10d._resolve_process_group(name)
 
 
 def coerce_plain_gradients(coerce: Callable[[Tensor, Any, type | None], Tensor | None]) -> None:

@@ -5,15 +5,14 @@ so none is exchanged.
 """
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
-from typing import Any, cast
+from functools import lru_cache
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from surgery._torch.compiler import collective_operator, is_tracing, process_group_named
-from surgery.comm import wire
+from surgery.comm import functional, wire
 from surgery.comm.group import Group
 from surgery.comm.intervals import Interval
 from surgery.comm.redistribute import check_partial, move, tracks_grad
@@ -46,9 +45,11 @@ def all_reduce(local: Tensor, group: Group, *, consume: bool = False) -> Tensor:
     elif group.size > 1 and local.numel():
         if not group.can_sum(local):
             return all_gather(local, group).sum(0, dtype=local.dtype)
-        if is_tracing():
-            return cast(Tensor, _operator()(local, group.handle.group_name))
-        return _all_reduce(local, group, consume)
+        if functional.is_in_graph():
+            return functional.all_reduce(local, group)()
+        total = local.contiguous() if consume else local.clone(memory_format=torch.contiguous_format)
+        wire.all_reduce(total, group)
+        return total
     return local.clone(memory_format=torch.contiguous_format)
 
 
@@ -72,12 +73,6 @@ def _stacking(ranks: int) -> Route:
     return along(0, tuple(((rank, rank + 1),) for rank in range(ranks)), (((0, ranks),),) * ranks)
 
 
-def _all_reduce(local: Tensor, group: Group, consume: bool) -> Tensor:
-    total = local.contiguous() if consume else local.clone(memory_format=torch.contiguous_format)
-    wire.all_reduce(total, group)
-    return total
-
-
 class _AllReduce(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, local: Tensor, group: Group) -> Tensor:
@@ -87,11 +82,3 @@ class _AllReduce(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         return all_reduce(grad, ctx.group), None
-
-
-@cache
-def _operator() -> Any:
-    def run(local: Tensor, group: str) -> Tensor:
-        return _all_reduce(local, Group.of(process_group_named(group)), consume=False)
-
-    return collective_operator("surgery::all_reduce", run, lambda x, _: x.new_empty(x.shape))

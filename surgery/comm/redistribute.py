@@ -4,21 +4,18 @@ Its backward is the exact adjoint, as if the ranks' losses were summed.
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from surgery._torch import backward_id
-from surgery._torch.compiler import collective_operator, is_tracing, process_group_named
-from surgery.comm import wire
+from surgery.comm import joining, wire
+from surgery.comm.functional import is_in_graph
 from surgery.comm.group import Group
 from surgery.comm.route import Method, Route
 from surgery.comm.schedule import Buffer, Schedule, Transfer
-
-# A compiled graph can hold a number, but no object.
-_compiled: dict[int, Schedule] = {}
 
 
 @lru_cache(maxsize=4096)
@@ -49,10 +46,10 @@ def start(tensors: Sequence[Tensor], schedule: Schedule, group: Group) -> Callab
         if any(transfer.route.has_traffic for transfer in schedule.transfers):
             check_partial(group)
         schedule = schedule.without_peers
-    elif group.size > 1 and is_tracing():
-        _compiled[id(schedule)] = schedule
-        results = _operator()(tensors, id(schedule), group.handle.group_name)
-        return lambda: results
+    elif group.size > 1 and schedule.method is Method.REDUCE_SCATTER and not group.can_sum(tensors[0]):
+        schedule = schedule.as_all_to_all
+    if is_in_graph() and not group.takes_turns:
+        return joining.start(tensors, schedule, group)
     return _start(tensors, schedule, group)
 
 
@@ -71,8 +68,6 @@ def check_partial(group: Group) -> None:
 
 def _start(tensors: Sequence[Tensor], schedule: Schedule, group: Group) -> Callable[[], Sequence[Tensor]]:
     like = tensors[0]
-    if schedule.method is Method.REDUCE_SCATTER and not group.can_sum(like):
-        schedule = schedule.as_all_to_all
     packing = schedule.packing(tuple([tensor.stride() for tensor in tensors]))
     sends = [(buffer.peer, _packed(buffer, tensors)) for buffer in packing.buffers]
     results = _results(schedule, like) if schedule.receives_in_place else []
@@ -164,16 +159,3 @@ class _Redistribute(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         return None, None, *redistribute(grads, ctx.schedule.adjoint, ctx.group)
-
-
-@cache
-def _operator() -> Any:
-    def run(tensors: list[Tensor], schedule: int, group: str) -> list[Tensor]:
-        planned = _compiled[schedule]
-        results = _start(tensors, planned, Group.of(process_group_named(group)))()
-        return [fake(tensors, schedule, group)[0].copy_(results[0])] if planned.window else list(results)
-
-    def fake(tensors: list[Tensor], schedule: int, group: str) -> list[Tensor]:
-        return [tensors[0].new_empty_strided(*geometry) for geometry in _compiled[schedule].results]
-
-    return collective_operator("surgery::redistribute", run, fake)

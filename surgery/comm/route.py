@@ -1,7 +1,7 @@
 """Which positions of a tensor each rank holds before a redistribution, and which after it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 from functools import cached_property, lru_cache
 
@@ -32,7 +32,8 @@ class Route:
 
     Attributes:
         periods: For each of ``dims``, how often its spans repeat.
-        have: By index in the group. For sends and receives, this rank and its peers are enough.
+        have: By index in the group.
+        is_partial: Whether it lists only this rank and its peers, which is enough for sends and receives.
     """
 
     method: Method
@@ -40,18 +41,18 @@ class Route:
     periods: tuple[int, ...]
     have: Mapping[int, Region]
     want: Mapping[int, Region]
+    is_partial: bool = False
 
     @cached_property
     def adjoint(self) -> "Route":
-        adjoint = Route(
-            _ADJOINTS.get(self.method, self.method), self.dims, self.periods, self.want, self.have
-        )
+        method = _ADJOINTS.get(self.method, self.method)
+        adjoint = replace(self, method=method, have=self.want, want=self.have)
         vars(adjoint)["adjoint"] = self
         return adjoint
 
     @cached_property
     def is_identity(self) -> bool:
-        return self.have == self.want
+        return not self.is_partial and self.have == self.want
 
     @cached_property
     def has_traffic(self) -> bool:

@@ -57,7 +57,7 @@ class Packing(NamedTuple):
     kept: tuple[Copy, ...]
 
 
-class _Box(NamedTuple):
+class Box(NamedTuple):
     """Along each of a route's dims: its start for the sender and for the receiver, and its size."""
 
     source: Sizes
@@ -122,6 +122,11 @@ class Schedule:
         return all(transfer.route.is_identity for transfer in self.transfers)
 
     @cached_property
+    def has_traffic(self) -> bool:
+        """All ranks give the same answer. A route that lists only this rank's peers is taken to have some."""
+        return any(route.is_partial or route.has_traffic for route, _, _ in self.transfers)
+
+    @cached_property
     def results(self) -> tuple[tuple[Sizes, Sizes], ...]:
         """The shape and the strides of each."""
         shapes = [route.local_shape(shape, route.want[self.rank]) for route, shape, _ in self.transfers]
@@ -132,7 +137,7 @@ class Schedule:
         """If the one result is a part of the input, the arguments for ``narrow``."""
         if self.method is not Method.SEND_RECV or len(self.transfers) > 1 or self.unpacking or self.zeros:
             return None
-        route, boxes = self.transfers[0].route, self._sent[self.rank][0]
+        route, boxes = self.transfers[0].route, self.sent[self.rank][0]
         if len(boxes) != 1 or route.periods != (1,) or boxes[0].size[0] != self.results[0][0][route.dims[0]]:
             return None  # a tensor with no elements gets no messages, but may still grow
         return route.dims[0], boxes[0].source[0], boxes[0].size[0]
@@ -140,7 +145,7 @@ class Schedule:
     @cached_property
     def counts(self) -> tuple[list[int], list[int]]:
         """The elements that come from each rank, and those that go to each."""
-        incoming, outgoing = ([*map(self._count, side.values())] for side in (self._received, self._sent))
+        incoming, outgoing = ([*map(self._count, side.values())] for side in (self.received, self.sent))
         return incoming, outgoing
 
     def packing(self, strides: tuple[Sizes, ...]) -> Packing:
@@ -148,13 +153,13 @@ class Schedule:
         if (packing := self._packings.get(strides)) is None:
             if len(self._packings) >= 8:
                 self._packings.clear()
-            buffers = self._buffers(self._sent, strides, sending=True)
+            buffers = self._buffers(self.sent, strides, sending=True)
             packing = self._packings[strides] = Packing(buffers, tuple(self._kept(strides)))
         return packing
 
     @cached_property
     def unpacking(self) -> tuple[Buffer, ...]:
-        buffers = self._buffers(self._received, [stride for _, stride in self.results], sending=False)
+        buffers = self._buffers(self.received, [stride for _, stride in self.results], sending=False)
         return tuple(buffer._replace(in_place=False) for buffer in buffers) if self.adds else buffers
 
     @cached_property
@@ -166,7 +171,7 @@ class Schedule:
     def adds(self) -> bool:
         """Whether some position arrives more than once, so that arrivals are added to the results."""
         if self.method is Method.SEND_RECV:
-            arrivals = (self._arrivals(index, self._received) for index in range(len(self.transfers)))
+            arrivals = (self._arrivals(index, self.received) for index in range(len(self.transfers)))
             return any(b[0] < a[1] for spans in arrivals for a, b in pairwise(spans))
         size = sum(math.prod(shape) for shape, _ in self.results)
         return self.method is Method.ALL_TO_ALL and sum(self.counts[0]) != size
@@ -180,7 +185,7 @@ class Schedule:
                 if self.adds or self.method is Method.SEND_RECV:
                     zeros.append(Copy(index, shape, stride, 0, (), 0))
                 continue
-            written = self._arrivals(index, [self.rank] if self.adds else self._received)
+            written = self._arrivals(index, [self.rank] if self.adds else self.received)
             ends = [0, *(end for span in written for end in span), total_length(route.want[self.rank][0])]
             for start, stop in zip(ends[::2], ends[1::2]):
                 if start < stop:
@@ -189,29 +194,29 @@ class Schedule:
         return tuple(zeros)
 
     @cached_property
-    def _sent(self) -> dict[int, list[list[_Box]]]:
+    def sent(self) -> dict[int, list[list[Box]]]:
         """By peer, the boxes of each tensor."""
         routes = [transfer.route for transfer in self.transfers]
         return {peer: [_boxes(r.have[self.rank], r.want[peer]) for r in routes] for peer in routes[0].want}
 
     @cached_property
-    def _received(self) -> dict[int, list[list[_Box]]]:
+    def received(self) -> dict[int, list[list[Box]]]:
         routes = [transfer.route for transfer in self.transfers]
         return {peer: [_boxes(r.have[peer], r.want[self.rank]) for r in routes] for peer in routes[0].have}
 
     def _arrivals(self, index: int, peers: Iterable[int]) -> list[tuple[int, int]]:
-        boxes = (box for peer in peers for box in self._received[peer][index])
+        boxes = (box for peer in peers for box in self.received[peer][index])
         return sorted((box.target[0], box.target[0] + box.size[0]) for box in boxes)
 
-    def _volume(self, index: int, box: _Box) -> int:
+    def _volume(self, index: int, box: Box) -> int:
         route, shape, _ = self.transfers[index]
         return math.prod(route.local_shape(shape, tuple(((0, n),) for n in box.size)))
 
-    def _count(self, boxes: list[list[_Box]]) -> int:
+    def _count(self, boxes: list[list[Box]]) -> int:
         return sum(self._volume(index, box) for index, own in enumerate(boxes) for box in own)
 
     def _buffers(
-        self, boxes: dict[int, list[list[_Box]]], strides: Sequence[Sizes], sending: bool
+        self, boxes: dict[int, list[list[Box]]], strides: Sequence[Sizes], sending: bool
     ) -> tuple[Buffer, ...]:
         if self.method is Method.SEND_RECV:
             messages = (
@@ -230,7 +235,7 @@ class Schedule:
         return (self._buffer(self.rank, chunks, strides, sending, max(self.counts[not gathers])),)
 
     def _buffer(
-        self, peer: int, chunks: list[list[list[_Box]]], strides: Sequence[Sizes], sending: bool, pad: int = 0
+        self, peer: int, chunks: list[list[list[Box]]], strides: Sequence[Sizes], sending: bool, pad: int = 0
     ) -> Buffer:
         """One with a chunk for each of some peers, each padded to ``pad`` elements."""
         runs: dict[tuple[int, int], list[_Run]] = {}
@@ -253,7 +258,7 @@ class Schedule:
         return Buffer(peer, offset, tuple(copies), in_place)
 
     def _kept(self, strides: Sequence[Sizes]) -> Iterator[Copy]:
-        for index, boxes in enumerate(self._sent[self.rank] if self.method is Method.SEND_RECV else ()):
+        for index, boxes in enumerate(self.sent[self.rank] if self.method is Method.SEND_RECV else ()):
             route, result = self.transfers[index].route, self.results[index][1]
             for box in boxes:
                 source = self._copy(
@@ -283,8 +288,8 @@ class Schedule:
         return Copy(index, (run.count, *size), stride, distance(run.start), packed, run.offset)
 
 
-def _boxes(held: Region, wanted: Region) -> list[_Box]:
-    return [_Box(*zip(*runs)) for runs in product(*map(common_runs, held, wanted))]
+def _boxes(held: Region, wanted: Region) -> list[Box]:
+    return [Box(*zip(*runs)) for runs in product(*map(common_runs, held, wanted))]
 
 
 def _lie_alike(copy: Copy) -> bool:

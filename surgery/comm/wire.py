@@ -37,7 +37,7 @@ def all_to_all(inbox: Tensor, outbox: Tensor, incoming: list[int], outgoing: lis
         size = inbox.element_size()
         incoming, outgoing = [n * size for n in incoming], [n * size for n in outgoing]
     with waiting_for(group.ranks, "an exchange"):
-        dist.all_to_all_single(_movable(landing), _departing(outbox, wire), incoming, outgoing, group.handle)
+        dist.all_to_all_single(_movable(landing), departing(outbox, wire), incoming, outgoing, group.handle)
     _deliver(landing, inbox)
 
 
@@ -45,25 +45,25 @@ def all_gather(inbox: Tensor, outbox: Tensor, group: Group) -> None:
     wire = group.wire_device(inbox.device)
     landing = _landing(inbox, wire)
     with waiting_for(group.ranks, "an all-gather"):
-        getattr(dist, ALL_GATHER)(_movable(landing), _departing(outbox, wire), group=group.handle)
+        getattr(dist, ALL_GATHER)(_movable(landing), departing(outbox, wire), group=group.handle)
     _deliver(landing, inbox)
 
 
 def reduce_scatter(inbox: Tensor, outbox: Tensor, group: Group) -> None:
     """The backend must be able to sum the dtype."""
-    outbox = _summand(outbox, group)
+    outbox = summand(outbox, group)
     same = (outbox.device, outbox.dtype) == (inbox.device, inbox.dtype)
     landing = inbox if same else outbox.new_empty(inbox.shape)
     with waiting_for(group.ranks, "a reduce-scatter"):
-        getattr(dist, REDUCE_SCATTER)(_real(landing).view(-1), _real(outbox).view(-1), group=group.handle)
+        getattr(dist, REDUCE_SCATTER)(as_real(landing).view(-1), as_real(outbox).view(-1), group=group.handle)
     _deliver(landing, inbox)
 
 
 def all_reduce(buffer: Tensor, group: Group) -> None:
     """Sum in place. The backend must be able to sum the dtype."""
-    total = _summand(buffer, group)
+    total = summand(buffer, group)
     with waiting_for(group.ranks, "a sum"):
-        dist.all_reduce(_real(total), group=group.handle)
+        dist.all_reduce(as_real(total), group=group.handle)
     _deliver(total, buffer)
 
 
@@ -78,7 +78,7 @@ def start_send_recv(
     landings = [(peer, _landing(inbox, wire)) for peer, inbox in receives]
     batch = [
         *((dist.irecv, _movable(landing), ranks[peer]) for peer, landing in landings),
-        *((dist.isend, _departing(outbox, wire), ranks[peer]) for peer, outbox in sends),
+        *((dist.isend, departing(outbox, wire), ranks[peer]) for peer, outbox in sends),
     ]
     peers = list({rank: None for _, _, rank in batch})
     with waiting_for(peers, "an exchange"):
@@ -110,11 +110,15 @@ def _connect(group: Group, device: torch.device) -> None:
         devices.add(device)
 
 
+def is_movable(buffer: Tensor) -> bool:
+    return buffer.dtype in _MOVED and not buffer.is_neg()
+
+
 def _movable(buffer: Tensor) -> Tensor:
-    return buffer if buffer.dtype in _MOVED and not buffer.is_neg() else as_bytes(buffer)
+    return buffer if is_movable(buffer) else as_bytes(buffer)
 
 
-def _departing(outbox: Tensor, wire: torch.device) -> Tensor:
+def departing(outbox: Tensor, wire: torch.device) -> Tensor:
     return _movable(outbox if outbox.device == wire else outbox.to(wire))
 
 
@@ -127,10 +131,10 @@ def _deliver(landing: Tensor, inbox: Tensor) -> None:
         inbox.copy_(landing)
 
 
-def _summand(buffer: Tensor, group: Group) -> Tensor:
+def summand(buffer: Tensor, group: Group) -> Tensor:
     dtype = torch.float32 if buffer.dtype in _HALF and settings().float32_sums else buffer.dtype
     return buffer.resolve_conj().resolve_neg().to(group.wire_device(buffer.device), dtype)
 
 
-def _real(buffer: Tensor) -> Tensor:
+def as_real(buffer: Tensor) -> Tensor:
     return torch.view_as_real(buffer) if buffer.is_complex() else buffer

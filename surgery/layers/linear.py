@@ -1,6 +1,6 @@
 """Linear layers whose weights are split, by columns or by rows as the data that reaches them says."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -14,6 +14,7 @@ from surgery._tree import operands
 from surgery.comm.group import Group
 from surgery.comm.host import gather_numbers
 from surgery.layers import batch
+from surgery.rewrite.edits import wrapper_of
 from surgery.rewrite.report import PassReport
 from surgery.sharding.advice import Advice
 from surgery.sharding.layout import Layout
@@ -105,6 +106,22 @@ class SplitLinear:
         unit = self.advice.unit if self.advice else 1
         self.advice = Advice(wanted.size, wanted.period, wanted.period, unit) if self.is_learning else None
         weight.spec = weight.spec.replace(placement=replace(wanted, advice=self.advice))
+
+
+def _split_linears(model: nn.Module) -> Iterator[SplitLinear]:
+    found = (wrapper_of(vars(module).get("forward"), SplitLinear) for module in model.modules())
+    return filter(None, found)
+
+
+def is_learning(model: nn.Module) -> bool:
+    """Whether a layer that has run may still change the layout of its weight in the next call."""
+    return any(each.has_run and each.is_learning and each.changes_left for each in _split_linears(model))
+
+
+def stop_learning(model: nn.Module) -> None:
+    """Keep the layouts of the weights as they are, for a graph that holds their shards."""
+    for each in _split_linears(model):
+        each.changes_left, each.is_learning = 0, False
 
 
 def _agreed(layout: Layout, x: Tensor, replicas: Group) -> Layout:

@@ -22,7 +22,6 @@ from surgery._torch.compiler import (
     is_tracing,
     mark_static,
     refuse_to_trace,
-    saving_collectives,
 )
 from surgery._tree import map_operands, operands
 from surgery.sharding.context import Context
@@ -100,8 +99,7 @@ def fixed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...
 def traced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call ``function`` as one node of the graph that the compiler has read from the model's code."""
     args, kwargs = fixed(args, kwargs)
-    with saving_collectives():
-        result = function(*args, **kwargs)
+    result = function(*args, **kwargs)
     if any(isinstance(x, ReplicaView) for x in operands((result,), {})):
         refuse_to_trace("this view of a sharded tensor needs a replica")
     return result

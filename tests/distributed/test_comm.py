@@ -1,6 +1,7 @@
 """Set-up, meshes and collectives."""
 
 import os
+import random
 from itertools import pairwise
 
 import pytest
@@ -11,9 +12,11 @@ from torch import nn
 
 import surgery
 from surgery.comm.collectives import all_gather, all_reduce, broadcast, fetch
+from surgery.comm.functional import recording
 from surgery.comm.group import Group
 from surgery.comm.host import gather_text
-from surgery.comm.redistribute import move
+from surgery.comm.redistribute import move, redistribute, schedule_for
+from surgery.comm.schedule import Transfer
 from surgery.launch.pool import RankError
 from surgery.mesh.mesh import Mesh
 from surgery.sharding.layout import Layout
@@ -51,6 +54,39 @@ def test_each_backward_is_the_adjoint():
         forward, backward = all_reduce(torch.stack([(y * weights).sum(), (x * x.grad).sum()]).detach(), group)
         assert forward != 0
         torch.testing.assert_close(forward, backward)
+
+
+def random_layout(rng, group, shape):
+    dim = rng.randrange(len(shape))
+    outer = rng.choice([n for n in (1, 1, 2) if shape[dim] % n == 0])
+    period = shape[dim] // outer
+    if rng.random() < 0.4:
+        return Layout.even(group, dim, period, outer=outer)
+    cuts = sorted(rng.randint(0, period) for _ in range(group.size * rng.choice([1, 2]) - 1))
+    return Layout(group, dim, (0, *cuts, period), outer)
+
+
+@pytest.mark.ranks(3)
+def test_a_graph_moves_what_eager_code_moves(trials):
+    group, rng = Group.world(), random.Random(0)
+    torch.manual_seed(rank())
+    for _ in range(150 * trials):
+        shape, order = [rng.choice([1, 2, 6, 7, 12]) for _ in range(3)], tuple(rng.sample(range(3), 3))
+        layout = random_layout(rng, group, shape)
+        halos = [sorted(rng.sample(range(-2, layout.period + 3), 2)) for _ in range(3)]
+        moving = layout.moving_to(random_layout(rng, group, shape))
+        route = rng.choice([layout.gathering, layout.fetching(halos), moving, moving])
+        route = rng.choice([route, route.adjoint])
+        dtype = rng.choice([torch.float32, torch.bfloat16, torch.complex64, torch.int16])
+        local = route.local_shape(shape, route.have[rank()])
+        tensors = [
+            torch.randint(9, local[::-1]).to(dtype).permute(2, 1, 0) for _ in range(rng.choice([1, 2]))
+        ]
+        schedule = schedule_for((Transfer(route, tuple(shape), order),) * len(tensors), rank())
+        expected = [*redistribute(tensors, schedule, group), all_reduce(tensors[0].sum(), group)]
+        with recording():
+            actual = [*redistribute(tensors, schedule, group), all_reduce(tensors[0].sum(), group)]
+        torch.testing.assert_close(actual, expected)
 
 
 @pytest.mark.ranks(3)

@@ -88,7 +88,7 @@ class Ring:
             old, new = (merged([(0, leaving)]),), (merged([(leaving, leaving + arriving)]),)
             have, want = {me: old, (me - 1) % ring.size: new}, {me: new, (me + 1) % ring.size: old}
             transfer = Transfer(
-                Route(Method.SEND_RECV, (2,), (1,), have, want),
+                Route(Method.SEND_RECV, (2,), (1,), have, want, is_partial=True),
                 shape,
                 order if len(order) == 4 else (0, 1, 2, 3),
             )
