@@ -175,3 +175,50 @@ def test_the_plugin_in_a_users_project(pytester):
     result = pytester.runpytest_inprocess("--strict-markers", "-p", "no:timeout")
     result.assert_outcomes(passed=1, failed=1, skipped=1)
     result.stdout.fnmatch_lines(["*rank 0: Traceback*", "*assert dist.get_rank() == 5"])
+
+
+@dataclass(frozen=True)
+class Changing(surgery.Pass):
+    how: str
+    flaw: bool = False
+
+    def plan(self, plan):
+        first = plan.model[0]
+        if self.flaw:
+            first.seen = True
+        if self.how == "activation":
+            plan.replace("1", nn.ReLU())
+        elif self.how == "head":
+            plan.replace("3", nn.Linear(4, 2))
+        else:  # the same function from other weights
+            scaled = nn.Linear(4, 4)
+            scaled.load_state_dict({name: 2 * x for name, x in first.state_dict().items()})
+            plan.replace("0", nn.Sequential(scaled))
+            plan.wrap("0", lambda method, x: method(x) / 2)
+
+
+@pytest.mark.parametrize(
+    ("how", "changes"),
+    [("activation", ["output"]), ("weights", ["state_dict"]), ("head", ["state_dict", "output"])],
+)
+def test_a_declared_change_is_allowed_and_the_rest_is_checked(how, changes):
+    model = nn.Sequential(nn.Linear(4, 4), nn.LeakyReLU(), nn.BatchNorm1d(4), nn.Linear(4, 4))
+
+    def check(changes, flaw=False, world_size=1):
+        assert_pass_contract(
+            model, [Changing(how, flaw)], torch.randn(5, 4), world_size=world_size, changes=changes
+        )
+
+    check(changes, world_size=2)
+    for other in {"state_dict", "output"} - set(changes) or changes:
+        with pytest.raises(AssertionError, match=r"MISMATCH|state_dict after the passes"):
+            check(other)
+    with pytest.raises(AssertionError, match=r"after undo: 0\.seen is new"):
+        check(changes, flaw=True)
+    with pytest.raises(ValueError, match="state_dict"):
+        check("statedict")
+
+
+def test_a_declared_change_does_not_excuse_a_second_application():
+    with pytest.raises(AssertionError, match="when applied twice: output is off by"):
+        assert_pass_contract(nn.Linear(2, 2), [Unequal()], torch.randn(3, 2), world_size=1, changes="output")

@@ -54,7 +54,7 @@ def perform(trial: Trial, model: Any, mode: Mode) -> Observation:
         leaves[id(argument)] = x
         return argument
 
-    with _same_rng(trial), torch.inference_mode(False), torch.set_grad_enabled(mode.gradients):
+    with same_rng(trial), torch.inference_mode(False), torch.set_grad_enabled(mode.gradients):
         call = trial.fresh_call(tracked)
         inputs = _named("inputs", call.args) | _named("inputs", call.kwargs)
         with torch.autocast(trial.device_type, mode.autocast, enabled=mode.autocast is not None):
@@ -130,7 +130,7 @@ def _named(name: str, node: Any, around: tuple[int, ...] = ()) -> dict[str, Any]
 
 
 @contextmanager
-def _same_rng(trial: Trial) -> Iterator[None]:
+def same_rng(trial: Trial) -> Iterator[None]:
     """Seed the global generators, and give them their own streams back afterwards."""
     generators = default_generators(tensor.device for tensor in trial.tensors())
     saved = RNG(generators)
