@@ -8,6 +8,7 @@ from surgery.passes.fast_conv import FastConvPass
 from surgery.passes.fold_padding import FoldPaddingPass
 from surgery.passes.fold_upsample import FoldUpsamplePass
 from surgery.passes.fuse_attention import FuseAttentionPass
+from surgery.passes.fuse_conv_bn import FuseConvBnPass
 from surgery.passes.lazy_masks import LazyMasksPass
 from surgery.passes.patch_conv3d import PatchConv3dPass
 from surgery.passes.pipeline_parallel import PipelineParallelPass
@@ -26,6 +27,7 @@ __all__ = [
     "FoldPaddingPass",
     "FoldUpsamplePass",
     "FuseAttentionPass",
+    "FuseConvBnPass",
     "LazyMasksPass",
     "PatchConv3dPass",
     "PipelineParallelPass",

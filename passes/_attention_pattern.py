@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from surgery._torch import has_hooks
 from surgery.layers.fused_attention import fused_attention
 from surgery.rewrite.graphs import argument, operation
+from surgery.rewrite.spelling import writes
 from surgery.rewrite.tracing import TraceError
 
 _CASTS = ("to", "float", "type", "type_as", "contiguous", "clone")
@@ -105,7 +106,7 @@ class _Attention:
         for node in first.graph.nodes:
             if first < node < last and node not in self.chain:
                 child = root.get_submodule(str(node.target)) if node.op == "call_module" else None
-                if _writes(node) or getattr(child, "inplace", False):
+                if writes(node) or getattr(child, "inplace", False):
                     raise TraceError("a tensor is modified in place in the middle of its attention")
                 if self.dropout_p and (isinstance(child, nn.Dropout) or "drop" in (operation(node) or "")):
                     raise TraceError("another dropout uses the RNG in the middle of its attention")
@@ -231,14 +232,10 @@ def _asks_about(user: fx.Node, node: fx.Node) -> bool:
     return name in ("size", "dim") or (name in ("to", "type_as") and user.args[0] is not node)
 
 
-def _writes(node: fx.Node) -> bool:
-    return (operation(node) or "").endswith("_") or "out" in node.kwargs
-
-
 def _follow_writes(graph: fx.Graph) -> None:
     """After ``x.mul_(2)``, have later uses of ``x`` name that node, so that the data flow shows it."""
     for node in graph.nodes:
-        if node.op == "call_method" and _writes(node):
+        if node.op == "call_method" and writes(node):
             target = node.args[0]
             for user in [user for user in target.users if user > node]:
                 user.replace_input_with(target, node)

@@ -12,6 +12,7 @@ from functools import cached_property, partial
 from io import IOBase
 from itertools import accumulate, chain, compress, count, filterfalse, repeat
 from operator import attrgetter, is_, is_not, itemgetter, ne, not_, or_
+from types import BuiltinFunctionType, FunctionType, MethodDescriptorType, MethodType
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ Path = tuple[Any, ...]
 Entries = list[tuple[Any, Any]]
 
 _MOST_ARRAY_BYTES = 1 << 16
+_FUNCTIONS = FunctionType, BuiltinFunctionType, MethodType, MethodDescriptorType, partial, type
 _NO_HOOKS = dict.fromkeys(HOOK_ATTRIBUTES)
 
 
@@ -315,6 +317,10 @@ class Snapshot:
             atoms = list(compress(values, map(not_, map(_kind, map(type, values)))))
             parts += batch.lengths, keys, map(self._numbers.get, map(id, values)), atoms, map(type, atoms)
         return tuple(map(tuple, parts))
+
+    def functions(self) -> list[Any]:
+        """The functions, methods and classes that the walk met. ``signature`` has only their types."""
+        return list(compress(self._objects, map(isinstance, self._objects, repeat(_FUNCTIONS))))
 
     def holders(self, value: Any) -> Iterator[tuple[Any, Any, Any]]:
         """Node, key and entry, wherever a mutable node held ``value`` or tuples around it."""

@@ -1,9 +1,9 @@
 """The changes that a pass can make. Each remembers what it needs to take itself back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from types import FunctionType
+from types import CodeType, FunctionType, MethodType
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -131,6 +131,12 @@ class Wrap(StandIn):
                 return method.__get__(self.owner, type(self.owner))
         raise AttributeError(f"{type(self.owner).__name__} has no method {self.__name__}")
 
+    @property
+    def __code__(self) -> CodeType:
+        """``torch.export`` reads the file and the line of a ``forward`` from it."""
+        code: CodeType = self.__wrapped__.__code__
+        return code
+
     @only_inlined
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.wrapper is None or (torch.compiler.is_dynamo_compiling() and _stands_aside(self.wrapper)):
@@ -184,6 +190,27 @@ def wrapper_of(method: Any, kind: type[T]) -> T | None:
     """The outermost wrapper of that kind on ``method``."""
     wrappers = (each.wrapper for each in _unwrapping(method) if isinstance(each, Wrap))
     return next((wrapper for wrapper in wrappers if isinstance(wrapper, kind)), None)
+
+
+def wraps_on(owner: Any, name: str = "forward") -> list[Wrap]:
+    """The edits that are in force on a method, from the outermost in."""
+    methods = _unwrapping(vars(owner).get(name))
+    return [method for method in methods if isinstance(method, Wrap) and method.wrapper is not None]
+
+
+def has_foreign_wrapper(module: nn.Module) -> bool:
+    """Whether something other than a pass stands in for the ``forward`` of the module's class."""
+    method = vars(module).get("forward")
+    while isinstance(method, Wrap):
+        method = method._shadowed
+    return method is not None and method != MethodType(type(module).forward, module)
+
+
+def through(wrappers: Sequence[Any], method: Callable[..., Any]) -> Callable[..., Any]:
+    """``method`` inside the wrappers, of which the first is the outermost."""
+    for wrapper in reversed(wrappers):
+        method = partial(wrapper, method)
+    return method
 
 
 def _unwrapping(method: Any) -> Iterator[Any]:

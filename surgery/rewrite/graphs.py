@@ -1,20 +1,35 @@
 """Reading fx graphs, and running a rewritten one in place of a ``forward``."""
 
-import inspect
-from collections.abc import Callable, Hashable
-from typing import Any
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from functools import partial, reduce
+from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 from torch.fx.immutable_collections import immutable_dict, immutable_list
 
-from surgery._snapshot import Snapshot
-from surgery._torch import has_hooks, write_count
+from surgery._torch.compiler import inlined_or_eager, only_inlined
+from surgery._torch.tracers import at_compile_time
 from surgery._torch.transforms import active_transform
-from surgery._tree import map_operands
+from surgery.rewrite.edits import Wrap, has_foreign_wrapper, wraps_on
 from surgery.rewrite.paths import join, resolve
 from surgery.rewrite.plan import Plan
-from surgery.rewrite.tracing import Holder, TraceError, is_traceable, modes, trace_graph
+from surgery.rewrite.settings import Settings
+from surgery.rewrite.tracing import (
+    Holder,
+    Outline,
+    TraceError,
+    has_only_real_constants,
+    modes,
+    outline,
+    outside_tracing,
+    own_forward,
+    running_tracer,
+    trace_graph,
+    trial_call,
+)
 
 #: Edits a graph in place, and returns whether it changed anything. It is also given the graph's root.
 Transform = Callable[[fx.Graph, nn.Module], bool]
@@ -66,6 +81,7 @@ def rewrite_forward(plan: Plan, path: str, transform: Transform, description: st
 
     It is traced anew for each kind of call, such as with and without a mask, and whenever its settings
     change. Where that fails, or ``transform`` returns False, the call runs the original code.
+    The graph has the edits of earlier calls of this function, and runs inside any other wrappers.
 
     Returns:
         Whether ``transform`` changed a trial graph, traced with a tensor for each required argument.
@@ -74,70 +90,136 @@ def rewrite_forward(plan: Plan, path: str, transform: Transform, description: st
         TraceError: If no trial graph could be traced.
     """
     module = resolve(plan.model, path)
-    if "forward" in vars(module):
+    if own_forward(type(module)) is not type(module).forward or has_foreign_wrapper(module):
         raise TraceError("its forward is already wrapped")
-    parameters = inspect.signature(module.forward).parameters.values()
-    required = [
-        p for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    ]
-    args = tuple(torch.empty(0) for p in required if p.kind is not p.KEYWORD_ONLY)
-    kwargs = {p.name: torch.empty(0) for p in required if p.kind is p.KEYWORD_ONLY}
-    if not transform(trace_graph(module, args, kwargs), Holder(module)):
+    planned = [x for x in plan.edits if isinstance(x, Wrap) and x.owner is module and x.__name__ == "forward"]
+    earlier = transforms_of([*reversed(planned), *wraps_on(module)])
+    if not transform(graph_after(earlier, module, trial_call(module)), Holder(module)):
         return False
-    plan.wrap(join(path, "forward"), _GraphForward(module, transform, plan.report.skipped, path), description)
+    wrapper = _GraphForward(module, transform, plan.report.skipped, path, earlier)
+    plan.wrap(join(path, "forward"), wrapper, description)
     return True
 
 
+def is_graph_rewrite(wrap: Wrap) -> bool:
+    return isinstance(wrap.wrapper, _GraphForward)
+
+
+def transforms_of(wraps: Sequence[Wrap]) -> tuple[Transform, ...]:
+    """Those that the outermost of these edits of one ``forward`` applies, in order."""
+    rewrites = (wrap.wrapper for wrap in wraps if isinstance(wrap.wrapper, _GraphForward))
+    return next(((*rewrite.earlier, rewrite.transform) for rewrite in rewrites), ())
+
+
+def graph_after(transforms: Sequence[Transform], module: nn.Module, call: Outline) -> fx.Graph:
+    """The module's graph, with the edits of those transforms that accept it."""
+    graph = trace_graph(module, call)
+    for transform in transforms:
+        with suppress(TraceError):
+            graph = attempt if transform(attempt := copied(graph), Holder(module)) else graph
+    return graph
+
+
+def copied(graph: fx.Graph) -> fx.Graph:
+    """The nodes keep their names, and share their targets."""
+    twin, nodes = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in graph.nodes:
+        nodes[node] = twin.node_copy(node, nodes.__getitem__)
+    return twin
+
+
+class _Program(NamedTuple):
+    graph: fx.Graph
+    #: Takes the root and the list of tensors. So it finds the current members, which hooks and adapters swap.
+    function: Callable[[nn.Module, list[Any]], Any]
+
+
 class _GraphForward:
-    def __init__(self, module: nn.Module, transform: Transform, skipped: dict[str, str], path: str) -> None:
-        self.root, self.transform, self.skipped, self.path = Holder(module), transform, skipped, path
-        self._graphs: dict[Hashable, fx.Graph | None] = {}
+    #: It replaces the code of ``forward``, so all other wrappers go around it.
+    wrap_priority: ClassVar[int] = -2
+    earlier: tuple[Transform, ...] = ()
+
+    def __init__(
+        self,
+        module: nn.Module,
+        transform: Transform,
+        skipped: dict[str, str],
+        path: str,
+        earlier: tuple[Transform, ...],
+    ) -> None:
+        self.root, self.transform, self.earlier = Holder(module), transform, earlier
+        self.skipped, self.path = skipped, path
+        self._graphs: dict[Hashable, _Program | None] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_graphs": {}}
 
+    @property
+    def settings(self) -> Settings:
+        return Settings.of(self.root.module, (*self.earlier, self.transform))
+
+    @only_inlined
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        tensors: list[Tensor] = []
+        tensors: list[Any] = []
+        if torch.compiler.is_dynamo_compiling():
+            function = at_compile_time(self, "function_for", outline(args, kwargs, tensors), "settings")
+        else:
+            function = self._prepare(args, kwargs, tensors)
+        return method(*args, **kwargs) if function is None else function(self.root, tensors)
 
-        def collect(tensor: Tensor) -> tuple[type, int]:
-            """Code may ask whether two arguments are the same tensor."""
-            tensors.append(tensor)
-            return Tensor, next(index for index, other in enumerate(tensors) if other is tensor)
+    def function_for(self, call: Outline) -> Any:
+        return program.function if (program := self._program(call)) else None
 
-        if active_transform():  # a rewritten graph may have kernels that it does not take
-            return method(*args, **kwargs)
-        if not all(map(is_traceable, (*args, *kwargs.values()))):
-            self.skipped[self.path] = (
-                "in some calls an argument is not a tensor, a constant or a tuple of these"
-            )
-            return method(*args, **kwargs)
-        key = repr(map_operands(collect, args, kwargs)), modes(), _settings(self.root.module)
-        if key not in self._graphs:
+    @inlined_or_eager
+    def _prepare(self, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Any]) -> Any:
+        call = outline(args, kwargs, tensors)
+        tracer = running_tracer() or next((x.tracer for x in tensors if isinstance(x, fx.Proxy)), None)
+        if tracer is None:
+            return self.function_for(call)
+        with outside_tracing():
+            program = self._program(call)
+        return program and partial(_replay, program.graph, tracer)
+
+    def _program(self, call: Outline) -> _Program | None:
+        is_transformed = active_transform()  # a rewritten graph may have kernels that it does not take
+        key = repr(call), modes(), is_transformed, torch.compiler.is_compiling(), self.settings
+        if key in self._graphs:
+            return self._graphs[key]
+        with outside_tracing():
+            program = None if is_transformed else self._build(call)
+        if program is None or has_only_real_constants(program.graph):
             if len(self._graphs) >= _MOST_GRAPHS:
                 del self._graphs[next(iter(self._graphs))]
-            self._graphs[key] = self._build(args, kwargs)
-        if (graph := self._graphs[key]) is None:
-            return method(*args, **kwargs)
-        # Interpreted, so that it looks up the module's current members, which hooks and adapters swap.
-        interpreter = fx.Interpreter(self.root, graph=graph)
-        interpreter.extra_traceback = False
-        return _thawed(interpreter.run(tensors))
+            self._graphs[key] = program
+        return program
 
-    def _build(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> fx.Graph | None:
+    def _build(self, call: Outline) -> _Program | None:
         try:
-            graph = trace_graph(self.root.module, args, kwargs)
+            graph = graph_after(self.earlier, self.root.module, call)
             if self.transform(graph, self.root):
-                return graph
+                return _Program(graph, type(fx.GraphModule(self.root, copied(graph))).forward)
             self.skipped[self.path] = "in some calls there is nothing to rewrite"
         except TraceError as error:
             self.skipped[self.path] = f"in some calls: {error}"
         return None
 
 
-def _settings(module: nn.Module) -> Hashable:
-    """All that a trace may have fixed: attributes, hooks, and which tensors are plain attributes."""
-    attributes = tuple((id(t), write_count(t)) for t in vars(module).values() if isinstance(t, Tensor))
-    return Snapshot(module).signature, attributes, tuple(map(has_hooks, module.modules()))
+def _replay(graph: fx.Graph, tracer: Any, root: Holder, tensors: list[Any]) -> Any:
+    """Add a graph to another tracer's. That one decides which children it enters."""
+    module: Any = root.module if running_tracer() is None else tracer.twins.of(root.module)
+    values: dict[fx.Node, Any] = {}
+    for node in graph.nodes:
+        args, kwargs = _thawed(fx.map_arg((node.args, node.kwargs), values.__getitem__))
+        if node.op == "placeholder":
+            values[node] = tensors
+        elif node.op in ("get_attr", "call_module"):
+            member = reduce(getattr, str(node.target).split(".")[1:], module)
+            values[node] = member if node.op == "get_attr" else member(*args, **kwargs)
+        elif node.target is operator.getitem and args[0] is tensors:
+            values[node] = tensors[args[1]]
+        elif node.op != "output":
+            values[node] = tracer.create_proxy(node.op, node.target, args, kwargs)
+    return args[0]
 
 
 def _thawed(value: Any) -> Any:

@@ -46,13 +46,17 @@ class Plan:
         """
         found = {}
         for path, module in select(self.model, selectors).items():
-            if module in self._excluded:
-                self.skip(path, "excluded")
-            elif self._included is not None and module not in self._included:
-                self.skip(path, "not included")
+            if reason := self.ruled_out(module):
+                self.skip(path, reason)
             else:
                 found[path] = module
         return found
+
+    def ruled_out(self, module: nn.Module) -> str | None:
+        """Which of ``include`` and ``exclude`` keeps the pass away from a module, if either does."""
+        if module in self._excluded:
+            return "excluded"
+        return "not included" if self._included is not None and module not in self._included else None
 
     def replace(self, path: str, module: nn.Module) -> None:
         """Swap in ``module`` wherever the one at ``path`` is used. Hooks and train/eval mode carry over."""

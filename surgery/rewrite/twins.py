@@ -10,9 +10,10 @@ from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodT
 from typing import Any
 
 from torch import Tensor, fx, nn
+from torch.fx.proxy import TraceError
 
 from surgery._torch import CALL_OVERRIDE, HOOK_ATTRIBUTES, tensor_tables
-from surgery._tree import replace
+from surgery._tree import ATOMS, contents, replace
 
 _LIBRARIES = ("torch", "surgery")
 
@@ -85,6 +86,13 @@ class Twins:
         return MethodType(self.function(value.__func__), self.of(value.__self__))
 
     def _record_call(self, module: nn.Module, /, *args: Any, **kwargs: Any) -> fx.Proxy:
+        if type(module).__call__ is not nn.Module.__call__ and not isinstance(module, fx.GraphModule):
+            raise TraceError(f"forward calls a {type(module).__name__}, which has a __call__ of its own")
+        tables = tensor_tables(module), tensor_tables(self.of(module))
+        if len({tuple(id(x) for table in each for x in table.values()) for each in tables}) > 1:
+            raise TraceError("forward calls a child with other weights than its own")
+        if any(map(_is_mutable, (*args, *kwargs.values()))):
+            raise TraceError("forward passes a list or a dict of tensors to a child, which may change it")
         return self._tracer.create_proxy("call_module", self._tracer.path_of_module(module), args, kwargs)
 
     def _proxy(self, weight: Tensor) -> fx.Proxy:
@@ -117,6 +125,13 @@ class _Weights(dict[str, Any]):
 
     def __getitem__(self, name: str) -> Any:
         return self.proxy(value) if isinstance(value := super().__getitem__(name), Tensor) else value
+
+
+def _is_mutable(value: Any) -> bool:
+    """One that has only constants is taken for a setting."""
+    if not isinstance(value, (list, dict)):
+        return False
+    return not value or not all(isinstance(item, ATOMS) for _, item in contents(value))
 
 
 def _is_users(code: Any) -> bool:
