@@ -70,16 +70,16 @@ def _watch(
     plan: Plan, group: Group, wrapper: Wrapper, modules: set[nn.Module], methods: Sequence[str]
 ) -> None:
     if group.size > 1:
-        for path in dict.fromkeys([*_outermost_entry_points("", plan.model, modules), *methods]):
+        for path in dict.fromkeys([*outermost_entry_points("", plan.model, modules), *methods]):
             plan.edits.append(Wrap(*resolve_method(plan.model, path), wrapper))
     elif len(plan.mesh.ranks) > 1:
         plan.note("the mesh leaves it one rank, so it shares no work")
 
 
-def _outermost_entry_points(path: str, module: nn.Module, around: set[nn.Module]) -> list[str]:
+def outermost_entry_points(path: str, module: nn.Module, around: set[nn.Module]) -> list[str]:
     if around.isdisjoint(module.modules()):
         return []
-    inner = (_outermost_entry_points(join(path, name), m, around) for name, m in module.named_children())
+    inner = (outermost_entry_points(join(path, name), m, around) for name, m in module.named_children())
     return entry_points({path: module}) or list(chain.from_iterable(inner))
 
 

@@ -8,14 +8,21 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import is_parametrized
 
 from surgery.comm.group import Group, Role
-from surgery.layers.linear import AXIS, COLUMNS, SplitLinear
-from surgery.passes._boundaries import add_boundaries, has_method, keep_padding_zero, watch_weights
+from surgery.layers.linear import AXIS, COLUMNS, LearnEagerly, SplitLinear
+from surgery.passes._boundaries import (
+    add_boundaries,
+    has_method,
+    keep_padding_zero,
+    outermost_entry_points,
+    watch_weights,
+)
 from surgery.passes._experts import expert_layouts, packed_weights
 from surgery.passes._transformers import attention_modules, blocks
 from surgery.passes._vocabulary import table_obstacle, vocabulary_layers
 from surgery.passes._weights import clash, split, users_of
 from surgery.registry import Pass, register_pass
-from surgery.rewrite.paths import join
+from surgery.rewrite.edits import Wrap
+from surgery.rewrite.paths import join, resolve_method
 from surgery.rewrite.plan import Plan
 from surgery.sharding.advice import Advice
 from surgery.sharding.context import Context
@@ -78,6 +85,9 @@ class TensorParallelPass(Pass):
         add_boundaries(plan, AXIS, group, changed, (), self.exclude, context)
         keep_padding_zero(plan, changed)
         watch_weights(plan, group, changed)
+        for path in outermost_entry_points("", plan.model, changed) if group.size > 1 else ():
+            owner, name = resolve_method(plan.model, path)
+            plan.edits.append(Wrap(owner, name, LearnEagerly(owner)))
         plan.note(f"features are sharded {group.size}-way; a column becomes a row when its input is sharded")
 
 

@@ -112,7 +112,6 @@ def compiling_the_method(traced: Callable[..., Any]) -> Callable[[F], F]:
             if (compiler := set_eval_frame(None)) is None:
                 return wrapper(self, method, *args, **kwargs)
             try:
-                _guard_stand_ins_by_type()
                 return wrapper(self, partial(_under, compiler, method), *args, **kwargs)
             finally:
                 set_eval_frame(compiler)
@@ -126,6 +125,16 @@ def compiling_the_method(traced: Callable[..., Any]) -> Callable[[F], F]:
 def without_compiler(method: Callable[..., Any]) -> Callable[..., Any]:
     """For such a wrapper, in a call where the method had better run eagerly."""
     return method.args[1] if isinstance(method, partial) and method.func is _under else method
+
+
+def excuse_from_compiling(method: Callable[..., Any]) -> None:
+    """For such a call. Under ``fullgraph=True`` it would raise if the compiler got nothing at all."""
+    if without_compiler(method) is not method:
+        _under(method.args[0], _nothing)  # type: ignore[attr-defined]
+
+
+def _nothing() -> None:
+    torch.is_grad_enabled()
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
@@ -143,6 +152,12 @@ def _under(compiler: Any, function: Callable[..., Any], /, *args: Any, **kwargs:
 
 class StandIn:
     """The base of an object that takes the place of one module's method."""
+
+
+def share_graphs_between_stand_ins() -> None:
+    """Call this before compiled code may meet one."""
+    if "torch._dynamo" in sys.modules:
+        _guard_stand_ins_by_type()
 
 
 @cache
@@ -174,6 +189,12 @@ def mark_static(tensor: Tensor) -> None:
 def coerce_plain_gradients(coerce: Callable[[Tensor, Any, type | None], Tensor | None]) -> None:
     """A compiled backward asks a gradient of the wrong class to convert itself, which a plain one can't."""
     Tensor.__coerce_same_metadata_as_tangent__ = coerce  # type: ignore[attr-defined]
+
+
+def unnoticed_write(tensor: Tensor, values: Tensor) -> None:
+    """Copy ``values`` into a tensor that autograd has saved, for when they are the same."""
+    with torch.no_grad(), torch.autograd._unsafe_preserve_version_counter(tensor):
+        tensor.copy_(values)
 
 
 def eagerly() -> AbstractContextManager[Any]:

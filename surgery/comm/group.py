@@ -41,6 +41,10 @@ class Role(Enum):
     STAGE = 7
 
 
+#: A compiled graph can hold the tensors of these. A pipeline's stages and micro-batches are run eagerly.
+COMPILED_ROLES = Role.POSITIONS, Role.WEIGHTS, Role.FEATURES, Role.BATCH
+
+
 @dataclass(frozen=True)
 class Group:
     """``ranks`` are global; ``rank`` is this process's index among them.

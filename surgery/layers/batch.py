@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery._torch.compiler import only_inlined, uncompiled
+from surgery._torch.compiler import compiling_the_method, only_inlined
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
 from surgery.sharding.entry import shard_evenly
@@ -134,7 +134,10 @@ class ShardBatch:
     takes_turns: bool = False
     listed: Listed = field(default_factory=Listed)
 
-    @uncompiled
+    def _traced(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return NotImplemented
+
+    @compiling_the_method(_traced)
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if (group := active_group(AXIS)) is None:
             return self.boundary(partial(self, method), *args, **kwargs)

@@ -1,6 +1,7 @@
 """Linear layers whose weights are split, by columns or by rows as the data that reaches them says."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -9,7 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from surgery._torch import backward_id
-from surgery._torch.compiler import uncompiled
+from surgery._torch.compiler import (
+    compiling_the_method,
+    eagerly,
+    excuse_from_compiling,
+    is_compiled,
+    without_compiler,
+)
 from surgery._tree import operands
 from surgery.comm.group import Group
 from surgery.comm.host import gather_numbers
@@ -18,7 +25,7 @@ from surgery.rewrite.edits import wrapper_of
 from surgery.rewrite.report import PassReport
 from surgery.sharding.advice import Advice
 from surgery.sharding.layout import Layout
-from surgery.sharding.region import Boundary, active_group
+from surgery.sharding.region import Boundary, active_group, open_regions
 from surgery.sharding.subclass import ForeignView, ShardedTensor
 from surgery.sharding.weights import relayout
 
@@ -51,10 +58,19 @@ class SplitLinear:
     advice: Advice | None = None
     is_learning: bool = True
     has_run: bool = False
+    has_replicas: bool = False
     #: The layout of the features that last reached it, if they were split.
     arrived: Layout | None = None
 
-    @uncompiled
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether the next call may change the layout. All ranks give the same answer."""
+        return self.has_run and self.changes_left > 0 and (self.is_learning or self.has_replicas)
+
+    def _traced(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs) if AXIS in open_regions() else NotImplemented
+
+    @compiling_the_method(_traced)
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if active_group(AXIS) is None:
             return self.boundary(partial(self, method), *args, **kwargs)
@@ -100,12 +116,38 @@ class SplitLinear:
             self.changes_left -= 1
         if torch.is_grad_enabled() or (replicas and self.has_run and not has_changed):
             self.changes_left = 0
-        self.has_run = True
+        self.has_run, self.has_replicas = True, replicas is not None
         is_new = self.is_learning and (has_changed or self.advice is None)
         self.is_learning = is_new and wanted.dim == self.outputs and self.changes_left > 0
         unit = self.advice.unit if self.advice else 1
         self.advice = Advice(wanted.size, wanted.period, wanted.period, unit) if self.is_learning else None
         weight.spec = weight.spec.replace(placement=replace(wanted, advice=self.advice))
+
+
+@dataclass(eq=False)
+class LearnEagerly:
+    """A wrapper for a method of ``owner``. It keeps the compiler waiting until the layers have settled.
+
+    They learn nothing inside a graph, where a layer that has stayed a column would gather its input.
+    """
+
+    owner: nn.Module
+    is_done: bool = False
+
+    def _traced(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    @compiling_the_method(_traced)
+    def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if self.is_done:
+            return method(*args, **kwargs)
+        plain = without_compiler(method)
+        is_held_back = plain is not method or any(map(is_compiled, self.owner.modules()))
+        with eagerly() if is_held_back else nullcontext():
+            result = plain(*args, **kwargs)
+        excuse_from_compiling(method)
+        self.is_done = not is_learning(self.owner)
+        return result
 
 
 def _split_linears(model: nn.Module) -> Iterator[SplitLinear]:
@@ -115,7 +157,7 @@ def _split_linears(model: nn.Module) -> Iterator[SplitLinear]:
 
 def is_learning(model: nn.Module) -> bool:
     """Whether a layer that has run may still change the layout of its weight in the next call."""
-    return any(each.has_run and each.is_learning and each.changes_left for each in _split_linears(model))
+    return any(each.is_unsettled for each in _split_linears(model))
 
 
 def stop_learning(model: nn.Module) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from surgery._meta import Geometry
 from surgery._scopes import setting
-from surgery._torch.compiler import uncompiled
+from surgery._torch.compiler import compiling_the_method
 from surgery._torch.subclasses import is_foreign, is_foreign_wrapper
 from surgery._tree import map_result
 from surgery.comm.group import Group
@@ -42,7 +42,11 @@ class Tune:
     boundary: Boundary
     chooser: Chooser | None = None
 
-    @uncompiled
+    def _traced(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """The compiler chooses its own kernels."""
+        return method(*args, **kwargs)
+
+    @compiling_the_method(_traced)
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if active_group(WIDTH) is None and active_group(AXIS) is None:
             return self.boundary(partial(self, method), *args, **kwargs)

@@ -24,6 +24,7 @@ from surgery._torch.compiler import TRACED_TYPES, Flatten, is_tracing, uncompile
 from surgery._torch.higher_order import is_opaque
 from surgery._torch.subclasses import is_foreign_wrapper
 from surgery._tree import map_operands, map_result, operands
+from surgery.comm.group import COMPILED_ROLES
 from surgery.local.device import differentiates_composites
 from surgery.local.tuning import current_tuning
 from surgery.sharding import tracing
@@ -286,8 +287,10 @@ for _kind, _name, _member in [
     (ForeignView, "__torch_dispatch__", classmethod(_dispatch_on_viewed)),
     (ShardedTensor, "__torch_dispatch__", classmethod(__torch_dispatch__)),
     (PartialTensor, "__torch_dispatch__", classmethod(__torch_dispatch__)),
-    (ShardedTensor, "__tensor_flatten__", Flatten(tracing.flatten, lambda x: not x.group.level)),
+    (ShardedTensor, "__tensor_flatten__", Flatten(tracing.flatten, lambda x: x.group.role in COMPILED_ROLES)),
+    (PartialTensor, "__tensor_flatten__", Flatten(tracing.flatten, lambda _: True)),
+    (PartialTensor, "taken", property(tracing.taken)),
     (DistributedTensor, "__tensor_unflatten__", staticmethod(tracing.unflatten)),
-    (ShardedTensor, "__coerce_same_metadata_as_tangent__", tracing.as_tangent),
+    (DistributedTensor, "__coerce_same_metadata_as_tangent__", tracing.as_tangent),
 ]:
     setattr(_kind, _name, _member)

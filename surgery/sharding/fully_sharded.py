@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from surgery._torch import OpOverload, backward_id, base_of, write_count
+from surgery._torch.compiler import is_tracing, unnoticed_write
 from surgery._tree import map_operands, operands
 from surgery.comm.group import Role
 from surgery.sharding.plan import RULES
@@ -43,6 +44,9 @@ def call_with_gathered_weights(
     has_rule = func in RULES and not isinstance(func, OpOverload)
     if has_rule and isinstance(result, Tensor) and result.grad_fn and backward_id() == -1:
         for key, copy in copies.items():
+            if is_tracing():
+                base_of(result).grad_fn.register_prehook(partial(_gather_again, weights[key], copy))
+                continue
             storage, weight = copy.untyped_storage(), weights[key]
             geometry = copy.storage_offset(), copy.shape, copy.stride()
             refill = partial(
@@ -51,6 +55,12 @@ def call_with_gathered_weights(
             base_of(result).grad_fn.register_prehook(refill)  # a write would drop a view's node
             storage.resize_(0)
     return result
+
+
+def _gather_again(weight: ShardedTensor, copy: Tensor, _: Any) -> None:
+    """In a graph. The backward pass then reads nothing of the first copy, and the compiler frees it."""
+    with torch.no_grad():
+        unnoticed_write(copy, full_tensor(weight))
 
 
 def _refill(weight: ShardedTensor, writes: int | None, saved: Any, size: int, geometry: Any, _: Any) -> None:

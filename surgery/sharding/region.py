@@ -26,12 +26,12 @@ from surgery._torch import (
     without_torch_function,
 )
 from surgery._torch.bulk import modules_in, slots_of
-from surgery._torch.compiler import compiling_the_method, without_compiler
+from surgery._torch.compiler import compiling_the_method, share_graphs_between_stand_ins, without_compiler
 from surgery._torch.subclasses import is_foreign, is_foreign_wrapper
 from surgery._tree import find, operands, replace
 from surgery.comm.consistency import consistency_check
 from surgery.comm.dtensor import is_dtensor
-from surgery.comm.group import Group
+from surgery.comm.group import COMPILED_ROLES, Group
 from surgery.comm.redistribute import tracks_grad
 from surgery.sharding.context import Context
 from surgery.sharding.copies import Copies
@@ -209,6 +209,7 @@ def run_in_region(
     context: Context | None = None,
 ) -> Any:
     """Call ``method``, then gather what it returns, and what it stored in its arguments and in ``owner``."""
+    share_graphs_between_stand_ins()
     inputs = list(find(Tensor, (args, kwargs)))
     if not {Tensor}.issuperset(map(type, inputs)):
         if any(map(is_dtensor, inputs)):
@@ -305,7 +306,7 @@ class Boundary:
 
     @compiling_the_method(_traced)
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.group.level:  # the compiler would break its graph at each operation
+        if self.group.role not in COMPILED_ROLES:  # the compiler would break its graph at each operation
             method = without_compiler(method)
         if self.axis in open_regions():
             return method(*args, **kwargs)

@@ -133,7 +133,7 @@ def replicated(tensor: Tensor, group: Group, context: Context | None = None) -> 
             return replicated(_fitted(tensor, group), group, context)
     if not tracks_grad(tensor):
         return tensor
-    if context is None or group.size == 1 or (node := tensor.grad_fn) is None or is_tracing():
+    if context is None or group.size == 1 or (node := tensor.grad_fn) is None:
         return _Replicate.apply(tensor, group, None)
     if getattr(node, "gathered_from", None) == group.ranks:  # only a shard of the sum will be needed
         return _Replicate.apply(tensor, group, context)
@@ -292,7 +292,9 @@ def _gathered(local: Tensor, layout: Layout, like: Tensor, inner: Sequence[Inner
         full = full.clone()  # it may alias the shard
     if isinstance(full, ShardedTensor):
         return wrap(full.local, full.spec.layout, like, full.context, full.spec.inner)
-    return in_order(full, order).as_strided(like.shape, like.stride()).detach()
+    if (full := in_order(full, order)).stride() != like.stride():  # as dims of size 1 may have any
+        full = full.as_strided(like.shape, like.stride())
+    return full.clone() if is_tracing() else full.detach()  # the compiler can't follow a write to that view
 
 
 def _readable(grad: Tensor) -> Tensor:
