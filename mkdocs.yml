@@ -10,6 +10,7 @@ nav:
       - docs/guide/one-call.md
       - docs/guide/by-hand.md
       - docs/guide/training.md
+      - docs/guide/graphs.md
       - docs/guide/checking.md
   - Reference:
       - docs/reference/passes.md

@@ -7,6 +7,7 @@ from surgery.analysis.verification.verify import verify
 from surgery.api import apply_passes, parallel_vae_tile, undo
 from surgery.checkpoint import empty_weights, load_checkpoint, save_checkpoint
 from surgery.comm.world import init
+from surgery.exporting import export
 from surgery.launch.pool import RankError, RankPool
 from surgery.layers.conv import PatchConv3d
 from surgery.layers.reshard import ReshardLayer, all_gather, all_to_all, gather_sequence, split_sequence
@@ -34,6 +35,7 @@ __all__ = [
     "all_to_all",
     "apply_passes",
     "empty_weights",
+    "export",
     "from_local",
     "fx",
     "gather_sequence",

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from harness import distance
@@ -16,6 +17,7 @@ import surgery
 from accelerator.models import Builder, Workload, build
 from surgery._device import peak_memory, reset_peak_memory, synchronize, use_full_precision
 from surgery.comm.simulation import Simulation
+from surgery.comm.world import backends_of, position
 from surgery.local.convolution import ALGORITHMS
 
 #: The simulated rank has a neighbour on each side.
@@ -58,6 +60,26 @@ def capture(builder: Builder, passes: list[str]) -> list[str]:
     if replayed.equal(before):
         raise CheckFailed("the result did not change with the input")
     return ["no: a CPU has no graphs" if device.type == "cpu" else "yes", _error(error)]
+
+
+def export(builder: Builder, passes: list[str], dtype: torch.dtype) -> list[str]:
+    """An exported graph, and its capture with the real collectives, must follow a change of the inputs."""
+    device = surgery.init()
+    workload = build(builder, device, dtype)
+    surgery.apply_passes(workload.model, passes, strict=True)
+    graph = surgery.export(workload.model, workload.inputs, method=workload.method)
+    call = replace(workload, model=graph, method="forward")
+    is_alone = position()[1] == 1
+    can_capture = device.type != "cpu" and (is_alone or backends_of(None).get(device.type, "gloo") != "gloo")
+    replay = _captured(call, device) if can_capture else call
+    for tensor in filter(Tensor.is_floating_point, workload.inputs.values()):
+        tensor.mul_(-0.5)
+    with torch.no_grad():
+        error = distance(replay(), workload())
+    if error > max(1e-2, 8 * torch.finfo(dtype).eps):
+        raise CheckFailed(f"the graph differs from the model by {error:.1e}")
+    reason = "no: a CPU has no graphs" if device.type == "cpu" else "no: the ranks share a device"
+    return ["yes" if can_capture else reason, _error(error)]
 
 
 def timing(builder: Builder, passes: list[str]) -> list[str]:

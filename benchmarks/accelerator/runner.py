@@ -82,6 +82,17 @@ SECTIONS = {
             Case(spelled_out_attention, "fuse_attention"),
         ],
     ),
+    "export": Section(
+        "Exported graphs on real ranks, captured with their collectives",
+        checks.export,
+        ["captured", "error of the replay"],
+        [
+            Case(wan_decode, "vae_fast", 1, torch.bfloat16),
+            Case(wan_decode, "vae_fast", 2, torch.bfloat16),
+            Case(flux_step, "ulysses", 2, torch.bfloat16),
+            Case(wan_blocks, "tensor_parallel+ring", 4, torch.bfloat16),
+        ],
+    ),
     "timing": Section(
         f"A warm call: {_ONE_RANK}",
         checks.timing,
@@ -135,7 +146,7 @@ def report(pool: RankPool, device: str, sections: Iterable[Section]) -> int:
             except RankError as error:
                 failures.append(f"{section.check.__name__}: {', '.join(labels)}\n{error}")
                 cells = [*[""] * len(section.columns), "**FAILED**"]
-                if section.check is checks.capture:
+                if section.check in (checks.capture, checks.export):
                     pool.close()  # a capture that fails can leave the device unusable for its process
             _print_row([*labels, *cells])
     print(f"\n{len(failures)} failed, in {time.monotonic() - start:.0f} s.", flush=True)

@@ -19,3 +19,17 @@ def refuse_transforms(name: str) -> None:
             f"{name} has been rewritten by surgery, and can't run under {transform}. "
             "Call it outside the transform, or call surgery.undo(model) first."
         )
+
+
+def is_torch_exporting() -> bool:
+    """``torch.compiler.is_exporting()``, which some releases also answer with yes under ``torch.compile``."""
+    return torch.compiler._is_exporting_flag
+
+
+def refuse_torch_export(what: str) -> None:
+    """For something that is spread over several ranks."""
+    if is_torch_exporting():
+        raise RuntimeError(
+            f"{what} is spread over several ranks, which torch.export can't follow. "
+            "surgery.export(model, inputs) gives each rank's graph."
+        )

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from surgery._device import default_generators
 from surgery._scopes import setting
 from surgery._torch import backward_id
-from surgery._torch.transforms import refuse_transforms
+from surgery._torch.transforms import refuse_torch_export, refuse_transforms
 from surgery._tree import find
 from surgery.comm.comparison import check_equal
+from surgery.comm.functional import is_recording
 from surgery.comm.generators import generator_classes, is_source, rng_mark
 from surgery.comm.group import Group, Ranks
 from surgery.comm.session import MethodCall, Session
@@ -83,7 +84,9 @@ def consistency_check(
         one_branch: Leave out the ranks that run other branches of guidance, which are not making this call.
     """
     refuse_transforms(name)
-    if (group.size == 1 and not one_branch) or not has_peers():
+    if group.size > 1:
+        refuse_torch_export(name)
+    if (group.size == 1 and not one_branch) or not has_peers() or is_recording():
         yield Check()
         return
     outer = _open.get()

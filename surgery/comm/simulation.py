@@ -55,7 +55,7 @@ class Simulation:
 
     def process_group(self, ranks: tuple[int, ...]) -> Any:
         if ranks not in self._groups:
-            group = self._groups[ranks] = _ProcessGroup(self, ranks.index(self.rank), len(ranks))
+            group = self._groups[ranks] = _ProcessGroup(self, ranks)
             self._cleanup.callback(register_group(group, ranks, self._backends))
         return self._groups[ranks]
 
@@ -76,8 +76,10 @@ class _Done:
 class _ProcessGroup:
     """The methods of a process group that ``torch.distributed`` calls for this package."""
 
-    def __init__(self, world: Simulation, rank: int, size: int) -> None:
-        self._world, self._rank, self._size = world, rank, size
+    def __init__(self, world: Simulation, ranks: tuple[int, ...]) -> None:
+        self._world, self._rank, self._size = world, ranks.index(world.rank), len(ranks)
+        shown = ranks if len(ranks) <= 4 else (*ranks[:2], "...", ranks[-1])
+        self.group_name = f"ranks {', '.join(map(str, shown))}"
 
     def rank(self) -> int:
         return self._rank

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from surgery._names import unknown
 from surgery._torch import HOOK_ATTRIBUTES, MEMBER_ATTRIBUTES
 from surgery._torch.compiler import compiling_the_method, only_inlined
+from surgery._torch.transforms import is_torch_exporting, refuse_torch_export
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
 from surgery.sharding.entry import Grid, shard_image, shard_on_grid
@@ -104,6 +105,10 @@ class PatchConv3d(PatchConv, nn.Conv3d):
 def _run_traced(conv: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from surgery.layers.in_graph import shard_image_in_graph
 
+    if is_torch_exporting():
+        if conv.sharding.group is not None and conv.sharding.group.size > 1:
+            refuse_torch_export(type(conv).__name__)
+        return forward(*args, **kwargs)
     if AXIS not in open_regions() or conv.sharding.grid:
         return NotImplemented
     sharding, ranks = conv.sharding, open_regions()[AXIS].group.ranks

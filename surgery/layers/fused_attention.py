@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from surgery.comm.collectives import widened
+from surgery.local.values import may_read
 from surgery.sharding.attention.masks import levelled, swamped_rows
 
 #: ("mul", factor), ("add", bias) or ("fill", mask, value): what is done to the scores, in order.
@@ -112,7 +113,7 @@ class _Operands:
 
     def _drop(self, mask: Tensor, value: Any) -> bool:
         if isinstance(value, Tensor):
-            if value.ndim or value.requires_grad:
+            if value.ndim or value.requires_grad or not may_read(value):
                 return False
             value = value.item()
         if self._dropped is not None and value != self._fill:

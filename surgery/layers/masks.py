@@ -21,6 +21,7 @@ from surgery._torch.compiler import (
 )
 from surgery._torch.transforms import active_transform
 from surgery._tree import find, operands
+from surgery.comm.functional import is_recording
 from surgery.local.formula import Formula
 from surgery.sharding.masks.handlers import CASTS, is_thin, lazy_result
 from surgery.sharding.masks.operations import BUILDERS
@@ -91,13 +92,18 @@ class _Starting(TorchFunctionMode):
     @inlined_or_eager
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not torch.compiler.is_compiling() and func in _WATCHED:
+        if not _is_compiling() and func in _WATCHED:
             if func in _SETTERS:
                 return func(args[0], written_out(args[1]))
             if (mask := _started(func, args, kwargs)) is not NotImplemented:
                 _thread.has_made_one = True
                 return mask
         return func(*args, **kwargs)
+
+
+def _is_compiling() -> bool:
+    """``surgery.export`` may only claim so."""
+    return torch.compiler.is_dynamo_compiling() or (torch.compiler.is_compiling() and not is_recording())
 
 
 def _started(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

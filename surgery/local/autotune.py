@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 
 from surgery._device import is_capturing
-from surgery._torch import saved_tensor_hooks
+from surgery._torch import saved_tensor_hooks, without_dispatch_modes
+from surgery.comm.functional import is_recording
 from surgery.comm.host import first_offer
 from surgery.local.convolution import Choice, Piece, directly
 from surgery.local.device import describe_device, least_large_work, multiplies_exactly
@@ -70,7 +72,10 @@ class Autotuner:
         if key not in self._chosen:
             if wanted == "auto" and is_capturing(device):
                 return "torch"
-            self._chosen[key] = self._decide(piece, tensors, is_channels_last, keeps_weight)
+            with (
+                without_dispatch_modes() if is_recording() else nullcontext()
+            ):  # trials are not for the graph
+                self._chosen[key] = self._decide(piece, tensors, is_channels_last, keeps_weight)
         return self._chosen[key]
 
     def _decide(self, piece: Piece, tensors: _Tensors, is_channels_last: bool, keeps_weight: bool) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from surgery._torch.compiler import is_tracing
+from surgery.comm.functional import is_in_graph
 from surgery.comm.simulation import simulation
 
 _UNFOLDED_UP_TO = 20480
@@ -103,7 +104,7 @@ def without_unfolding(convolve: Callable[..., Tensor], shape: Sequence[int]) -> 
             and not torch.is_autocast_enabled("cpu")
             and not torch.is_grad_enabled()
             and not simulation()
-            and not is_tracing()
+            and not is_in_graph()
         ):
             return convolve(x.to_mkldnn(), weight, *args).to_dense()
         return convolve(x, weight, *args)

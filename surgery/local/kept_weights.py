@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from surgery._device import is_capturing
+from surgery.comm.functional import is_recording
 from surgery.local.device import kept_bytes
 
 # A weight is admitted only while there is room for its copy and for its largest form.
@@ -77,7 +78,7 @@ class KeptWeights:
             return dict(entry.forms)
 
     def _entry(self, weight: Tensor) -> _Entry | None:
-        if not isinstance(weight, nn.Parameter) or is_capturing(weight.device):
+        if not isinstance(weight, nn.Parameter) or is_capturing(weight.device) or is_recording():
             return None
         entries = self._entries.setdefault(weight.untyped_storage(), {})
         key = weight.storage_offset(), weight.shape, weight.dtype

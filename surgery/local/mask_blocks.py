@@ -13,6 +13,7 @@ from surgery._device import is_capturing
 from surgery.comm.intervals import Interval, overlap
 from surgery.comm.simulation import simulation
 from surgery.local.formula import Formula
+from surgery.local.values import may_read
 
 #: In float32, adding a mask value below this wipes out the score.
 SWAMPING = -(2.0**29)
@@ -87,8 +88,10 @@ class MaskBlocks:
                 high <= self._faint,
                 low >= self._faint / 2,
             ]
+        if not may_read(table := torch.stack(tests) & ~is_unknown):
+            return unknown
         try:
-            *by_kind, has_key = (torch.stack(tests) & ~is_unknown).tolist()
+            *by_kind, has_key = table.tolist()
         except RuntimeError:
             if simulation() is None:
                 raise
@@ -106,7 +109,7 @@ class MaskBlocks:
         """Drop them where each row has another key. It waits for the device at most once."""
         tops = {at: self._top(at, _Kind.MIXED) for at, known in enumerate(has_keys) if not known}
         asked = [at for at in tops if _Kind.FAINT in self._kinds[at]]
-        if asked and not simulation():
+        if asked and not simulation() and all(may_read(tops[at]) for at in asked):
             answers = torch.stack([(tops[at] >= self._faint / 2).all() for at in asked]).tolist()
             tops = {at: top for at, top in tops.items() if (at, True) not in zip(asked, answers)}
         for at, kinds in enumerate(self._kinds):

@@ -1,10 +1,13 @@
 """Convolving a lazy shard, whose edges are exchanged with the neighbours without copying it. No gradient."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from surgery.comm import functional
 from surgery.comm.group import Group
 from surgery.comm.intervals import Interval, overlap
 from surgery.comm.wire import start_send_recv
@@ -71,17 +74,42 @@ class _Exchange:
     before: int
 
     def __call__(self, parts: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
+        wait = self._start_in_graph(parts) if functional.is_recording() else self._start(parts)
+
+        def finish() -> Sequence[Tensor]:
+            halos = [read((inbox,)) for inbox, (_, _, read) in zip(wait(), self.receives)]
+            return [*halos[: self.before], *parts, *halos[self.before :]]
+
+        return finish
+
+    def _start(self, parts: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
         like = parts[0]
         outboxes = [(peer, read(parts).contiguous()) for peer, read in self.sends]
         inboxes = [(peer, like.new_empty(shape)) for peer, shape, _ in self.receives]
         wait = start_send_recv(outboxes, inboxes, like.device, self.group)
+        return lambda: wait() or [inbox for _, inbox in inboxes]
 
-        def finish() -> Sequence[Tensor]:
-            wait()
-            halos = [read((inbox,)) for (_, inbox), (_, _, read) in zip(inboxes, self.receives)]
-            return [*halos[: self.before], *parts, *halos[self.before :]]
+    def _start_in_graph(self, parts: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
+        """As an all-to-all of the whole group, in which only neighbours have something for each other."""
+        incoming, outgoing, messages = [0] * self.group.size, [0] * self.group.size, []
+        for peer, read in self.sends:
+            messages.append(read(parts).flatten())
+            outgoing[peer] = len(messages[-1])
+        for peer, shape, _ in self.receives:
+            incoming[peer] = math.prod(shape)
+        outbox = (
+            torch.cat(messages) if len(messages) > 1 else messages[0] if messages else parts[0].new_empty(0)
+        )
+        wait = functional.all_to_all(outbox, incoming, outgoing, self.group)
 
-        return finish
+        def unpack() -> Sequence[Tensor]:
+            inbox = wait()
+            return [
+                inbox.narrow(0, sum(incoming[:peer]), incoming[peer]).view(shape)
+                for peer, shape, _ in self.receives
+            ]
+
+        return unpack
 
 
 def _plan_exchange(

@@ -28,6 +28,7 @@ from surgery._torch import (
 from surgery._torch.bulk import modules_in, slots_of
 from surgery._torch.compiler import compiling_the_method, share_graphs_between_stand_ins, without_compiler
 from surgery._torch.subclasses import is_foreign, is_foreign_wrapper
+from surgery._torch.transforms import is_torch_exporting, refuse_torch_export
 from surgery._tree import find, operands, replace
 from surgery.comm.consistency import consistency_check
 from surgery.comm.dtensor import is_dtensor
@@ -302,7 +303,10 @@ class Boundary:
     context: Context | None = None
 
     def _traced(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return method(*args, **kwargs) if self.axis in open_regions() else NotImplemented
+        if is_torch_exporting() and self.group.size > 1:
+            refuse_torch_export(self.name)
+        is_needless = self.axis in open_regions() or is_torch_exporting()
+        return method(*args, **kwargs) if is_needless else NotImplemented
 
     @compiling_the_method(_traced)
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -98,7 +98,8 @@ class DistributedTensor(Capturable):
         raise self.context.error(
             "the memory of a sharded tensor was asked for, but no rank holds all of it. "
             "Name the module in exclude= to give it whole tensors. To save split weights, use "
-            "surgery.save_checkpoint, or call surgery.undo first."
+            "surgery.save_checkpoint, or call surgery.undo first. In place of torch.export, use "
+            "surgery.export."
         )
 
     @uncompiled

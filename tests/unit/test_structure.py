@@ -28,7 +28,7 @@ LAYERS = [
     {"recipe"},
     {"reporting"},
     {"analysis", "demo"},
-    {"integrations"},
+    {"integrations", "exporting"},
     {"auto"},
     {"serving"},
     {"testing", "cli", "plot"},

@@ -53,10 +53,7 @@ def plan(
     """
     if hardware is not None and not isinstance(hardware, Hardware):
         raise TypeError(f"hardware must be a surgery.Hardware(memory=, speed=, bandwidth=), not {hardware!r}")
-    if spread := [name_of(step.applied) for _, step in history.all_steps(model) if step.applied.axes]:
-        raise ValueError(f"the model is already rewritten by {spread[0]}: call surgery.undo(model) first")
-    by_path = passes if isinstance(passes, Mapping) else {"": passes}
-    instances = {path: [_on(hardware, item) for item in resolve(items)] for path, items in by_path.items()}
+    instances = passes_to_simulate(model, passes, hardware)
     flat = [instance for listed in instances.values() for instance in listed]
     layouts = meshes.layouts(world_size, mesh, meshes.axes_of(flat), search=hardware is not None)
     samples = {size: meshes.checked_ranks(ranks, size) for size in layouts}
@@ -72,6 +69,16 @@ def plan(
     candidates = tuple(sorted(search.candidates, key=Candidate.preference))
     refused = {name: str(error) for name, error in search.failures.items()}
     return Forecast(title, hardware, search.alone, candidates, refused)
+
+
+def passes_to_simulate(
+    model: Any, passes: Passes | Mapping[str, Passes], hardware: Hardware | None
+) -> dict[str, list[Pass]]:
+    """By the dotted path of the module that they are for."""
+    if spread := [name_of(step.applied) for _, step in history.all_steps(model) if step.applied.axes]:
+        raise ValueError(f"the model is already rewritten by {spread[0]}: call surgery.undo(model) first")
+    by_path = passes if isinstance(passes, Mapping) else {"": passes}
+    return {path: [_on(hardware, item) for item in resolve(items)] for path, items in by_path.items()}
 
 
 def _on(hardware: Hardware | None, instance: Pass) -> Pass:

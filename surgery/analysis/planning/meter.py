@@ -18,6 +18,7 @@ from surgery._torch import (
     storage_id,
     written_tensors,
 )
+from surgery._torch.exporting import FUNCTIONAL_COLLECTIVES
 from surgery._tree import map_operands, map_result, operands
 from surgery.analysis.planning.kernels import flops, workspace
 from surgery.analysis.planning.memory import Ledger, is_small
@@ -63,6 +64,9 @@ class Meter(TorchDispatchMode):
             return func(*args, **kwargs)
         if func.namespace == "c10d":
             raise RuntimeError("it communicates over a process group of its own")
+        if func.namespace == FUNCTIONAL_COLLECTIVES:
+            is_wait = func.overloadpacket.__name__ == "wait_tensor"
+            return args[0] if is_wait else map_result(self.ledger.fake, infer(func, args, kwargs))
         result = self._run(func, args, kwargs, tensors)
         self.counts["flops"] += flops(func, args, kwargs, result)
         self.ledger.note_peak(workspace(func, args, result))
