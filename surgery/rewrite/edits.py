@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from inspect import getattr_static
 from types import CodeType, FunctionType, MethodType
 from typing import Any, Protocol, TypeVar
 
@@ -143,9 +144,14 @@ class Wrap(StandIn):
             return self.__wrapped__(*args, **kwargs)
         return self.wrapper(self.__wrapped__, *args, **kwargs)
 
-    def __get__(self, owner: Any, cls: type | None = None) -> "Wrap":
-        """It is bound already. Libraries bind the method that they had saved, as they put it back."""
-        return self
+    def __getattr__(self, name: str) -> Any:
+        """Libraries bind the method that they had saved, as they put it back. This one is bound already.
+
+        With ``__get__`` on the class, torch 2.11 would compile it as a member of the module's class.
+        """
+        if name != "__get__":
+            raise AttributeError(f"a wrapped method has no attribute {name!r}")
+        return lambda *_: self
 
     @property
     def is_displaced(self) -> bool:
@@ -194,8 +200,11 @@ def wrapper_of(method: Any, kind: type[T]) -> T | None:
 
 def wraps_on(owner: Any, name: str = "forward") -> list[Wrap]:
     """The edits that are in force on a method, from the outermost in."""
-    methods = _unwrapping(vars(owner).get(name))
-    return [method for method in methods if isinstance(method, Wrap) and method.wrapper is not None]
+    return wraps_in(vars(owner).get(name))
+
+
+def wraps_in(method: Any) -> list[Wrap]:
+    return [each for each in _unwrapping(method) if isinstance(each, Wrap) and each.wrapper is not None]
 
 
 def has_foreign_wrapper(module: nn.Module) -> bool:
@@ -203,7 +212,9 @@ def has_foreign_wrapper(module: nn.Module) -> bool:
     method = vars(module).get("forward")
     while isinstance(method, Wrap):
         method = method._shadowed
-    return method is not None and method != MethodType(type(module).forward, module)
+    if isinstance(method, MethodType) and method.__self__ is module:  # one that a library has put back
+        return method.__func__ is not getattr_static(type(module), "forward")
+    return method is not None
 
 
 def through(wrappers: Sequence[Any], method: Callable[..., Any]) -> Callable[..., Any]:

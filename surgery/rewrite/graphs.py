@@ -1,5 +1,6 @@
 """Reading fx graphs, and running a rewritten one in place of a ``forward``."""
 
+import inspect
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
@@ -13,7 +14,7 @@ from torch.fx.immutable_collections import immutable_dict, immutable_list
 from surgery._torch.compiler import inlined_or_eager, only_inlined
 from surgery._torch.tracers import at_compile_time
 from surgery._torch.transforms import active_transform
-from surgery.rewrite.edits import Wrap, has_foreign_wrapper, wraps_on
+from surgery.rewrite.edits import Wrap, has_foreign_wrapper, wraps_in, wraps_on
 from surgery.rewrite.paths import join, resolve
 from surgery.rewrite.plan import Plan
 from surgery.rewrite.settings import Settings
@@ -96,8 +97,9 @@ def rewrite_forward(plan: Plan, path: str, transform: Transform, description: st
     earlier = transforms_of([*reversed(planned), *wraps_on(module)])
     if not transform(graph_after(earlier, module, trial_call(module)), Holder(module)):
         return False
-    wrapper = _GraphForward(module, transform, plan.report.skipped, path, earlier)
-    plan.wrap(join(path, "forward"), wrapper, description)
+    wrapper = _GraphForward(module, transform, plan.report.skipped, path)
+    wrapper.edit = Wrap(module, "forward", wrapper)
+    plan.edit(join(path, "forward"), wrapper.edit, description)
     return True
 
 
@@ -106,9 +108,8 @@ def is_graph_rewrite(wrap: Wrap) -> bool:
 
 
 def transforms_of(wraps: Sequence[Wrap]) -> tuple[Transform, ...]:
-    """Those that the outermost of these edits of one ``forward`` applies, in order."""
-    rewrites = (wrap.wrapper for wrap in wraps if isinstance(wrap.wrapper, _GraphForward))
-    return next(((*rewrite.earlier, rewrite.transform) for rewrite in rewrites), ())
+    """Those among the edits of one ``forward``, which are listed from the outermost in, oldest first."""
+    return tuple(x.wrapper.transform for x in reversed(wraps) if isinstance(x.wrapper, _GraphForward))
 
 
 def graph_after(transforms: Sequence[Transform], module: nn.Module, call: Outline) -> fx.Graph:
@@ -137,22 +138,20 @@ class _Program(NamedTuple):
 class _GraphForward:
     #: It replaces the code of ``forward``, so all other wrappers go around it.
     wrap_priority: ClassVar[int] = -2
-    earlier: tuple[Transform, ...] = ()
+    #: Its own, which leads to the rewrites under it.
+    edit: Wrap | None = None
 
-    def __init__(
-        self,
-        module: nn.Module,
-        transform: Transform,
-        skipped: dict[str, str],
-        path: str,
-        earlier: tuple[Transform, ...],
-    ) -> None:
-        self.root, self.transform, self.earlier = Holder(module), transform, earlier
+    def __init__(self, module: nn.Module, transform: Transform, skipped: dict[str, str], path: str) -> None:
+        self.root, self.transform = Holder(module), transform
         self.skipped, self.path = skipped, path
         self._graphs: dict[Hashable, _Program | None] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_graphs": {}}
+
+    @property
+    def earlier(self) -> tuple[Transform, ...]:
+        return transforms_of(wraps_in(self.edit)[1:])
 
     @property
     def settings(self) -> Settings:
@@ -219,6 +218,8 @@ def _replay(graph: fx.Graph, tracer: Any, root: Holder, tensors: list[Any]) -> A
             values[node] = tensors[args[1]]
         elif node.op != "output":
             values[node] = tracer.create_proxy(node.op, node.target, args, kwargs)
+            if inspect.isfunction(node.target) and operation(node) is None:
+                values[node].node.meta["is_wrapped"] = True  # as by fx.wrap: unpickling traces the code again
     return args[0]
 
 

@@ -1,5 +1,6 @@
 """Replacing a computation wherever it occurs, also where it spans several modules."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -76,7 +77,7 @@ class _Rule:
     def may_match_in(self, module: nn.Module) -> bool:
         inside = [*module.modules()][1:]
         has_layers = (any(isinstance(x, kind) for x in inside) for kind in self.variables.values() if kind)
-        return type(module).forward is not nn.Module.forward and all(has_layers)
+        return inspect.getattr_static(type(module), "forward") is not nn.Module.forward and all(has_layers)
 
     def traced(self, training: bool) -> Pattern:
         """The pattern, with its own layers in that mode."""

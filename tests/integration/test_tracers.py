@@ -1,6 +1,7 @@
 """What torch.fx, ``torch.export`` and ``torch.compile`` see of a rewritten model."""
 
 import copy
+import pickle
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +73,11 @@ def test_a_trace_shows_a_match_across_modules(tracer):
     traced = TRACERS[tracer](apply_passes(copy.deepcopy(reference), ["fuse_conv_bn"]), x)
     assert_same(traced(x), reference(x))
     assert not operators(traced, x)["batch_norm"]
+
+
+def test_a_symbolic_trace_can_be_pickled():
+    model, x = apply_passes(conv_block(), ["fuse_conv_bn"]), torch.randn(2, 4, 5, 5)
+    assert_same(pickle.loads(pickle.dumps(torch.fx.symbolic_trace(model)))(x), model(x))
 
 
 @pytest.mark.parametrize("tracer", TRACERS)

@@ -67,6 +67,14 @@ def test_a_root_that_cannot_be_traced():
     assert "control flow" in report(model).passes[0].skipped[""]
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_a_scripted_child_is_called():
+    model, x = nn.Sequential(*conv_block(), torch.jit.script(conv_block())), torch.randn(2, 4, 5, 5)
+    expected = model(x)
+    assert_same(apply_passes(model, ["fuse_conv_bn"])(x), expected)
+    assert list(report(model).passes[0].matched) == ["forward"]
+
+
 class Standardised(nn.Conv2d):
     def _conv_forward(self, x, weight, bias):
         return super()._conv_forward(x, weight / weight.std(), bias)

@@ -158,6 +158,14 @@ def test_rules_stack_and_survive_copies():
         assert twin is model or undo(twin)(x).equal(swish(x).relu())
 
 
+def test_a_rule_on_a_child_is_undone_under_a_later_one():
+    model, x = nn.Sequential(Code(lambda x: x.relu().exp())), torch.randn(4)
+    apply_passes(model[0], [Swap(relu, torch.sin)])
+    assert_same(apply_passes(model, [Swap(torch.exp, torch.cos)])(x), x.sin().cos())
+    undo(model[0])
+    assert_same(model(x), x.relu().cos())
+
+
 def test_a_replacement_is_not_matched_again_and_need_not_be_traceable():
     model, x = Code(lambda x: x.exp().exp().exp()), torch.rand(4) / 4
     apply_passes(model, [Swap(lambda x: x.exp().exp(), lambda x: (-x).exp())])
