@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from surgery.comm import functional
@@ -72,6 +71,9 @@ class _Exchange:
     receives: list[tuple[int, tuple[int, ...], Reader]]
     #: How many of them come before this rank's own.
     before: int
+    dim: int
+    #: All that it sends as one view, and how many positions of that go to each rank.
+    edges: tuple[LazyView, list[int]]
 
     def __call__(self, parts: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
         wait = self._start_in_graph(parts) if functional.is_recording() else self._start(parts)
@@ -90,24 +92,23 @@ class _Exchange:
         return lambda: wait() or [inbox for _, inbox in inboxes]
 
     def _start_in_graph(self, parts: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
-        """As an all-to-all of the whole group, in which only neighbours have something for each other."""
-        incoming, outgoing, messages = [0] * self.group.size, [0] * self.group.size, []
-        for peer, read in self.sends:
-            messages.append(read(parts).flatten())
-            outgoing[peer] = len(messages[-1])
+        """As one all-to-all of the whole group. With ``dim`` outermost, the messages follow one another."""
+        dim, (edges, lengths) = self.dim, self.edges
+        order = [dim, *(other for other in range(len(edges.shape)) if other != dim)]
+        others = [edges.shape[other] for other in order[1:]]
+        if any(lengths):
+            outbox = edges.reader(order, is_thin=True)(parts).movedim(dim, 0).flatten()
+        else:
+            outbox = parts[0].new_empty(0)
+        arriving = [0] * self.group.size
         for peer, shape, _ in self.receives:
-            incoming[peer] = math.prod(shape)
-        outbox = (
-            torch.cat(messages) if len(messages) > 1 else messages[0] if messages else parts[0].new_empty(0)
-        )
+            arriving[peer] = shape[dim]
+        incoming, outgoing = ([n * math.prod(others) for n in side] for side in (arriving, lengths))
         wait = functional.all_to_all(outbox, incoming, outgoing, self.group)
 
         def unpack() -> Sequence[Tensor]:
-            inbox = wait()
-            return [
-                inbox.narrow(0, sum(incoming[:peer]), incoming[peer]).view(shape)
-                for peer, shape, _ in self.receives
-            ]
+            inbox = wait().view(sum(arriving), *others).movedim(0, dim)
+            return [inbox.narrow(dim, sum(arriving[:peer]), arriving[peer]) for peer, _, _ in self.receives]
 
         return unpack
 
@@ -126,12 +127,10 @@ def _plan_exchange(
         overlap(want, (0, layout.size)) == overlap(want, have) for want, have in zip(wanted, layout.intervals)
     ):
         return (lambda parts: lambda: parts), own(wanted[me])
-    outgoing = (overlap(held, interval) for interval in wanted)
-    sends = [
-        (rank, own((a, b)).reader(is_thin=True))
-        for rank, (a, b) in enumerate(outgoing)
-        if a < b and rank != me
-    ]
+    outgoing = [(0, 0) if rank == me else overlap(held, interval) for rank, interval in enumerate(wanted)]
+    sends = [(rank, own((a, b)).reader(is_thin=True)) for rank, (a, b) in enumerate(outgoing) if a < b]
+    edges = x.select(dim, (at - held[0] for a, b in outgoing for at in range(a, b)))
+    lengths = [len(range(a, b)) for a, b in outgoing]
     receives, views = [], []
     for rank, (a, b) in enumerate(incoming):
         if rank == me:
@@ -142,5 +141,6 @@ def _plan_exchange(
             receives.append((rank, (*x.shape[:dim], b - a, *x.shape[dim + 1 :]), read))
     joined, origin = LazyView.cat(views, dim), min((a for a, b in incoming if a < b), default=wanted[me][0])
     assert joined is not None
-    exchange = _Exchange(layout.group, sends, receives, sum(rank < me for rank, _, _ in receives))
+    before = sum(rank < me for rank, _, _ in receives)
+    exchange = _Exchange(layout.group, sends, receives, before, dim, (edges, lengths))
     return exchange, joined.window(dim, wanted[me][0] - origin, wanted[me][1] - origin)
