@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any, Protocol
 
@@ -16,6 +17,8 @@ from surgery._torch import OpOverload, is_autocasting
 FUNCTIONAL_COLLECTIVES = "_c10d_functional"
 
 without_autocast: Callable[[], Any] = torch._C._DisableAutocast
+
+_is_claiming = ContextVar("claiming_to_compile", default=False)
 
 
 class Convention(Protocol):
@@ -61,10 +64,17 @@ def fake_tensor_maker() -> Callable[[Tensor, torch.device], Tensor]:
 def claiming_to_compile() -> Iterator[None]:
     """Inside, ``torch.compiler.is_compiling()`` is true, as under ``torch.export``."""
     before, torch.compiler._is_compiling_flag = torch.compiler._is_compiling_flag, True
+    token = _is_claiming.set(True)
     try:
         yield
     finally:
+        _is_claiming.reset(token)
         torch.compiler._is_compiling_flag = before
+
+
+def is_compiling() -> bool:
+    """``torch.compiler.is_compiling()``, unless that is only claimed."""
+    return torch.compiler.is_dynamo_compiling() or (torch.compiler.is_compiling() and not _is_claiming.get())
 
 
 def is_autocast_inside(op: OpOverload) -> bool:

@@ -53,6 +53,9 @@ class Capture:
         tensors = [*find(Tensor, (call.args, call.kwargs)), *(x.tensor for x in Weights(model).all)]
         self.generators = default_generators(tensor.device for tensor in tensors)
         self._written: set[int] = set()
+        #: The tensors that an ordinary call has returned.
+        self._ordinary: list[Tensor] | None = None
+        self._is_inference = torch.is_inference_mode_enabled()
 
     def graph(self) -> fx.GraphModule:
         with torch.inference_mode(False), torch.no_grad(), eagerly():
@@ -79,7 +82,7 @@ class Capture:
         state = self._state()
         undo = Undo(state.storages)
         try:
-            with undo:
+            with torch.inference_mode(self._is_inference), torch.no_grad(), undo:
                 yield state
         finally:
             undo.restore()
@@ -95,7 +98,8 @@ class Capture:
         while True:
             with self._undone():
                 args, kwargs, _ = self._own_arguments()
-                self.method(*args, **kwargs)
+                result = list(find(Tensor, self.method(*args, **kwargs)))
+                self._ordinary = self._ordinary or [x.clone() for x in result if is_plain(x)]
             if not any(map(is_learning, self.peers.modules)):
                 break
         for module in self.peers.modules:
@@ -126,9 +130,9 @@ class Capture:
         try:
             result = recorder.record(self.method, args, kwargs)
         except Exception:
-            if recorder.fault is None or not simulation():  # where there are no values to go on with
+            if recorder.fault is None:
                 raise
-            result = None
+            result = None  # the fault is the cause, as in a simulation, which has no values to go on with
         inputs = [
             Input(path, geometry, x.device, bool((storage := builder.known(x)) and storage.is_written))
             for (path, x), geometry in zip(tensors, geometries)
@@ -188,6 +192,11 @@ class Capture:
                 return Fault(
                     "its graph gives another result than the model. The model may call a kernel that is no "
                     f"torch operator, or set a random seed.\n{UNSEEN_KERNEL}."
+                )
+            if not verification.resemble(results, self._ordinary or results):
+                return Fault(
+                    "the model takes another path while it is traced, with another result. So does "
+                    "nn.TransformerEncoder at padded positions, unless enable_nested_tensor=False."
                 )
         return None
 

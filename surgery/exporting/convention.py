@@ -7,7 +7,7 @@ from inspect import Parameter, Signature
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from surgery._digest import digest
 from surgery._meta import Geometry
@@ -156,11 +156,13 @@ class Convention:
 
         @only_inlined
         def forward(graph: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            if not torch.compiler.is_dynamo_compiling() and args and isinstance(args[0], fx.Proxy):
+                return self.outputs(program(graph, *args))  # a tracer gives one for each placeholder
             return self(program, runner, graph, args, kwargs)
 
         signature = self._arguments.signature
         parameters = [Parameter("self", Parameter.POSITIONAL_ONLY), *signature.parameters.values()]
-        forward.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        vars(forward).update(__signature__=signature.replace(parameters=parameters), __wrapped__=program)
         return forward
 
     @compiling_the_method(lambda *_: NotImplemented)

@@ -26,7 +26,7 @@ class Origin(NamedTuple):
     def __str__(self) -> str:
         """The innermost module, and the innermost line that is not torch's."""
         text = next((f" in {path or kind.__name__}" for path, kind in self.modules[-1:]), "")
-        own = [line for line in self.lines if not _is_layer(line[0])] or self.lines
+        own = [line for line in self.lines if not _is_torchs(line[0])] or self.lines
         return f"{text}\n{_formatted(*own[-1]).rstrip()}" if own else text
 
 
@@ -60,8 +60,9 @@ def _is_the_models(module: Any) -> bool:
     return str(module).startswith("torch.nn.modules.") or not f"{module}.".startswith(("torch.", "surgery."))
 
 
-def _is_layer(code: CodeType) -> bool:
-    return code.co_filename.startswith(nn.__path__[0])
+def _is_torchs(code: CodeType) -> bool:
+    """One of its layers, or what fx has generated."""
+    return code.co_filename.startswith((nn.__path__[0], "<eval_with_key>"))
 
 
 @lru_cache(maxsize=4096)

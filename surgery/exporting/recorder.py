@@ -9,32 +9,30 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, fx, nn
-from torch.overrides import TorchFunctionMode, enable_reentrant_dispatch
+from torch import Tensor, fx
+from torch.overrides import TorchFunctionMode
 
 from surgery._rng import state_of
 from surgery._scopes import setting
 from surgery._torch import (
     OpOverload,
-    TorchDispatchMode,
     decompose,
-    is_composite,
     without_any_torch_function,
     without_dispatch_modes,
 )
-from surgery._torch.exporting import has_results, is_autocast_inside
+from surgery._torch.exporting import has_results
 from surgery._torch.subclasses import is_foreign_wrapper
 from surgery._tree import ATOMS, operands
 from surgery.comm.functional import recording
 from surgery.exporting import operators
 from surgery.exporting.builder import Builder, is_dense
+from surgery.exporting.mode import LocalMode
 from surgery.exporting.origins import Origins
 from surgery.local.values import variables
 from surgery.sharding.subclass import DistributedTensor
 
 aten = torch.ops.aten
 
-_PLAIN = frozenset({Tensor, nn.Parameter})
 _LITERALS = (*ATOMS, torch.layout, torch.memory_format)
 
 UNSEEN_KERNEL = "Register the kernel with torch.library.custom_op, so that the graph can call it"
@@ -48,7 +46,7 @@ class Fault(NamedTuple):
     is_value_read: bool = False
 
 
-class Recorder(TorchDispatchMode):
+class Recorder(LocalMode):
     """It runs under inference mode, where composite operators such as ``linear`` reach it whole.
 
     Args:
@@ -58,8 +56,6 @@ class Recorder(TorchDispatchMode):
     Attributes:
         fault: The first one.
     """
-
-    supports_higher_order_operators = True
 
     def __init__(self, builder: Builder, generators: Sequence[torch.Generator], may_draw: bool) -> None:
         super().__init__()
@@ -95,24 +91,14 @@ class Recorder(TorchDispatchMode):
             is_value_read=True,
         )
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not isinstance(func, OpOverload):
-            self.refuse(
-                f"the model calls the higher-order operator {func.name()}", "Use torch.compile for it"
-            )
-            return func(*args, **kwargs)
-        if is_composite(func) and not func.is_view and is_autocast_inside(func):
-            with enable_reentrant_dispatch(), self:
-                return decompose(func, args, kwargs)
-        if not _PLAIN.issuperset(types):
-            return NotImplemented
-        with without_any_torch_function():
-            if self.fault or func.namespace == "profiler":
-                return func(*args, **kwargs)
-            return self._run(func, args, kwargs)
+    def note_higher_order(self, operator: Any) -> None:
+        self.refuse(
+            f"the model calls the higher-order operator {operator.name()}", "Use torch.compile for it"
+        )
 
-    def _run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.fault or op.namespace == "profiler":
+            return op(*args, **kwargs)
         builder, tensors = self.builder, list(operands(args, kwargs))
         needs_values = all(map(is_dense, tensors)) and operators.needs_values(op, args, kwargs)
         if needs_values and operators.can_be_opened(op):
@@ -218,6 +204,8 @@ class _Reads(TorchFunctionMode):
         kwargs = kwargs or {}
         if func is Tensor.__deepcopy__:  # it would copy the storage itself
             return args[0].clone()
+        if func in (torch.autograd.grad, torch.autograd.backward, Tensor.backward):
+            self.recorder.refuse("the model runs a backward pass", "A graph is for inference")
         if any(map(self.recorder.varies, operators.read_by_function(func, args, kwargs))):
             if operators.takes_address(func):
                 self.recorder.refuse("the model takes the address of a tensor", UNSEEN_KERNEL, True)

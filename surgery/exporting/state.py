@@ -12,7 +12,6 @@ from surgery._snapshot import Snapshot, describe
 from surgery._torch import (
     MEMBER_ATTRIBUTES,
     OpOverload,
-    TorchDispatchMode,
     storage_id,
     without_any_torch_function,
 )
@@ -20,6 +19,7 @@ from surgery._torch.bulk import hook_tables
 from surgery._tree import Attribute
 from surgery.exporting import operators
 from surgery.exporting.builder import is_dense
+from surgery.exporting.mode import LocalMode
 from surgery.exporting.weights import Weights
 from surgery.rewrite.paths import modules_in
 from surgery.state.watch import root_of
@@ -88,33 +88,25 @@ def _dotted(path: Iterable[Any]) -> str:
     return ".".join(name for name in names if name not in MEMBER_ATTRIBUTES)
 
 
-class Undo(TorchDispatchMode):
+class Undo(LocalMode):
     """Copies the tensors on some storages just before they are written to.
 
     Attributes:
         written: The ids of the storages that it has done so for.
     """
 
-    supports_higher_order_operators = True
-
     def __init__(self, storages: set[int]) -> None:
         super().__init__()
         self.storages, self.written = storages, set[int]()
         self._copies: dict[Hashable, tuple[Tensor, Tensor]] = {}
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if not isinstance(func, OpOverload):
-            return func(*args, **kwargs)
-        if not _PLAIN.issuperset(types):
-            return NotImplemented
-        with without_any_torch_function():
-            for tensor in filter(is_dense, operators.writes(func, args, kwargs)):
-                key = storage_id(tensor), Geometry.of(tensor)
-                if key[0] in self.storages and key not in self._copies:
-                    self._copies[key] = tensor.data, tensor.clone()
-                    self.written.add(key[0])
-            return func(*args, **kwargs)
+    def run(self, op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for tensor in filter(is_dense, operators.writes(op, args, kwargs)):
+            key = storage_id(tensor), Geometry.of(tensor)
+            if key[0] in self.storages and key not in self._copies:
+                self._copies[key] = tensor.data, tensor.clone()
+                self.written.add(key[0])
+        return op(*args, **kwargs)
 
     def restore(self) -> None:
         with torch.inference_mode():

@@ -11,7 +11,7 @@ from surgery._torch.exporting import without_autocast
 aten = torch.ops.aten
 
 _UNINITIALIZED = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
-_TIGHT = 1e-4
+_TIGHT, _LOOSE = 1e-4, 0.1
 
 
 class _Poisoning(fx.Interpreter):
@@ -42,6 +42,18 @@ def tolerance(graph: fx.Graph, first: Sequence[Tensor], second: Sequence[Tensor]
 def agree(actual: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float) -> bool:
     """To within a share of each expected tensor's largest magnitude."""
     return len(actual) == len(expected) and all(_is_close(a, b, tolerance) for a, b in zip(actual, expected))
+
+
+def resemble(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
+    """For results of other kernels, where only a gross difference tells. Rounding may flip any index."""
+    if [x.shape for x in actual] != [x.shape for x in expected]:
+        return False
+    floats = (
+        [x.float().nan_to_num(0, 0, 0) for x in pair]
+        for pair in zip(actual, expected)
+        if pair[0].is_floating_point()
+    )
+    return not any(torch.dist(a, b) > _LOOSE * b.norm() + _TIGHT for a, b in floats)
 
 
 def _is_close(actual: Tensor, expected: Tensor, tolerance: float) -> bool:

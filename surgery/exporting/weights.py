@@ -61,14 +61,21 @@ class Weights:
         weights = list(weights)
         wanted = {*modules, *(weight.module for weight in weights)}
         wanted |= {module for module in self.paths if not wanted.isdisjoint(module.modules())}
-        tables = [(children(module), self.paths[module]) for module in wanted]
+        tables = [(children(module), module, self.paths[module]) for module in wanted]
         if not isinstance(self._model, nn.Module):
-            tables.append((getattr(self._model, "__dict__", {}), ""))
+            tables.append((getattr(self._model, "__dict__", {}), self._model, ""))
         members = (
-            Link(table, name, x, join(path, name)) for table, path in tables for name, x in table.items()
+            Link(_holder(table, owner), name, x, join(path, name))
+            for table, owner, path in tables
+            for name, x in table.items()
         )
         inner = [link for link in members if isinstance(link.value, nn.Module) and link.value in wanted]
         return [*inner, *(link for weight in weights for link in weight.links)]
+
+
+def _holder(table: Any, owner: Any) -> Any:
+    """The table is quicker to ask, but a scripted module's is no dict."""
+    return table if isinstance(table, dict) else owner
 
 
 def _weights_of(module: nn.Module, path: str) -> Iterator[Weight]:
@@ -76,7 +83,9 @@ def _weights_of(module: nn.Module, path: str) -> Iterator[Weight]:
         for name, value in table.items():
             if isinstance(value, Tensor):
                 is_registered = table is not vars(module)
-                link = Link(table if is_registered else module, name, value, join(path, name))
+                link = Link(
+                    _holder(table, module) if is_registered else module, name, value, join(path, name)
+                )
                 for own, tensor, links in _plain_parts(link.path, (link,)):
                     yield Weight(own, tensor, module, links, is_registered)
 

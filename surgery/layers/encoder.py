@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from surgery._stack import is_running
 from surgery._torch.compiler import only_inlined
+from surgery._torch.exporting import is_compiling
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class ZeroPadding:
         return out.masked_fill(padding[..., None], 0)
 
     def _would_drop(self, src: Tensor) -> bool:
-        if torch.compiler.is_compiling() or torch.is_autocast_enabled():
+        if is_compiling() or torch.is_autocast_enabled():
             return False
         first = self.encoder.layers[0]
         return (

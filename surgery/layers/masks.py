@@ -13,15 +13,16 @@ from torch.overrides import TorchFunctionMode
 
 from surgery._torch import saved_tensor_hooks, without_any_torch_function
 from surgery._torch.compiler import (
+    IdleInGraph,
     compiling_the_method,
+    has_compiled_part,
     inlined_or_eager,
-    is_compiled,
     is_tracing,
     without_compiler,
 )
+from surgery._torch.exporting import is_compiling
 from surgery._torch.transforms import active_transform
 from surgery._tree import find, operands
-from surgery.comm.functional import is_recording
 from surgery.local.formula import Formula
 from surgery.sharding.masks.handlers import CASTS, is_thin, lazy_result
 from surgery.sharding.masks.operations import BUILDERS
@@ -52,7 +53,7 @@ _thread = _Thread()
 
 
 @dataclass(frozen=True)
-class DeferMasks:
+class DeferMasks(IdleInGraph):
     """A method wrapper, inside which large masks are lazy, or are not.
 
     A checkpoint must find the same masks lazy when it recomputes, which it does outside the outer wrappers.
@@ -62,10 +63,7 @@ class DeferMasks:
     is_on: bool = True
     model: nn.Module | None = None
 
-    def _traced(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return method(*args, **kwargs)
-
-    @compiling_the_method(_traced)
+    @compiling_the_method()
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if without_compiler(method) is not method or active_transform():
             return method(*args, **kwargs)
@@ -92,18 +90,13 @@ class _Starting(TorchFunctionMode):
     @inlined_or_eager
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not _is_compiling() and func in _WATCHED:
+        if not is_compiling() and func in _WATCHED:
             if func in _SETTERS:
                 return func(args[0], written_out(args[1]))
             if (mask := _started(func, args, kwargs)) is not NotImplemented:
                 _thread.has_made_one = True
                 return mask
         return func(*args, **kwargs)
-
-
-def _is_compiling() -> bool:
-    """``surgery.export`` may only claim so."""
-    return torch.compiler.is_dynamo_compiling() or (torch.compiler.is_compiling() and not is_recording())
 
 
 def _started(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -152,7 +145,7 @@ def _may_defer(sides: Sequence[int]) -> bool:
 def _has_compiled_part() -> bool:
     """The compiler can't take a lazy mask in."""
     model = None if _thread.outermost is None else _thread.outermost.model
-    return model is not None and any(map(is_compiled, model.modules()))
+    return model is not None and has_compiled_part(model)
 
 
 def _is_for_the_engine() -> bool:

@@ -75,6 +75,18 @@ def test_halos_that_travel_during_the_convolution():
 
 
 @pytest.mark.ranks(2)
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_torchs_encoder_leaves_zeros_at_padded_positions():
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 8, batch_first=True), 2).eval()
+    x, padding = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[3], [5]])
+    expected = inferred(model, x, None, padding)
+    with pytest.raises(RuntimeError, match="enable_nested_tensor=False"):
+        surgery.export(model, (x, None, padding))
+    graph = surgery.export(apply_passes(model, ["tensor_parallel"]), (x, None, padding.flip(0)))
+    assert_same(graph(x, None, padding), expected)
+
+
+@pytest.mark.ranks(2)
 def test_transformed_weights_are_not_kept():
     model = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(8, 8, 3, padding=1), nn.Conv2d(8, 8, 3))
     passes = ["patch_conv3d", "fold_upsample", ("fast_conv", {"algorithm": "winograd"})]

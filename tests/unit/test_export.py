@@ -69,6 +69,7 @@ def test_further_passes():
         with pytest.raises(ValueError, match="x is a tensor of shape"):
             each(x[:1])
     assert_same(inferred(fx.Interpreter(graph).run, x), expected)
+    assert_same(inferred(fx.symbolic_trace(graph), x), expected)
     assert counted(graph, x)[1] == counted(model, x)[1]
 
     for node in graph.graph.find_nodes(op="call_function", target=aten.sin.default):
@@ -240,6 +241,12 @@ def unseen_tensor(m, y):
     return torch.frombuffer(values, dtype=y.dtype) + 1
 
 
+@torch.enable_grad()
+def differentiating(m, y):
+    y = y.detach().requires_grad_()
+    return torch.autograd.grad(y.sin().sum(), y)
+
+
 @torch.library.custom_op("test_export::positive", mutates_args=())
 def positive(x: torch.Tensor) -> torch.Tensor:
     return x[x > 0]
@@ -256,6 +263,9 @@ def positive(x: torch.Tensor) -> torch.Tensor:
         (lambda m, y: y + torch.randn(4, generator=torch.Generator()), "a generator of its own"),
         (lambda m, y: lambda: y, "returns a function"),
         (lambda m, y: y.resize_(2), "changes the memory"),
+        (lambda m, y: torch.cond(y.sum() > 0, torch.sin, torch.cos, (y,)), "higher-order operator cond"),
+        (differentiating, "runs a backward pass"),
+        (lambda m, y: -y if torch.compiler.is_compiling() else y * y.isfinite().all().item(), "another path"),
     ],
 )
 def test_what_a_graph_cannot_hold(function, message):
@@ -355,6 +365,13 @@ def test_a_model_that_has_changed_since(change, message):
     change(model)
     with pytest.raises(RuntimeError, match=message):
         graph(x)
+
+
+def test_a_model_that_was_made_in_inference_mode():
+    with torch.inference_mode(), torch.autocast(torch.empty(0).device.type, torch.bfloat16):
+        model = Then(lambda m, y, z: m.norm(torch.einsum("ij,kj->ik", y, z).float()), norm=nn.BatchNorm1d(3))
+        x = torch.randn(3, 4)
+        assert_same(surgery.export(model, (x, x))(x, x), model(x, x), 0)
 
 
 def test_autocast_is_that_of_the_export():
