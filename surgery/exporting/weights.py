@@ -1,8 +1,8 @@
 """The model's tensors that a graph shares, and noticing when the model no longer has them."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import repeat
-from operator import attrgetter, is_
+from operator import attrgetter, eq, is_
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +15,12 @@ from surgery._torch.subclasses import is_foreign_wrapper
 from surgery.rewrite.paths import join, modules_in
 from surgery.sharding.subclass import ForeignView, ShardedTensor
 
-_DESCRIPTION = attrgetter("__class__", "dtype", "shape", "device")
+_PROPERTIES: list[Callable[[Tensor], Any]] = [
+    type,
+    *map(attrgetter, ("dtype", "device", "shape")),
+    Tensor.stride,
+    Tensor.storage_offset,
+]
 
 
 class Link(NamedTuple):
@@ -141,7 +146,7 @@ class Sharing:
         self._tensors = [own for own, _ in self._held.values()]
         self._stand_ins = {name: pair for name, pair in self._held.items() if pair[0] is not pair[1]}
         self._aliases = [[pair[side] for pair in self._stand_ins.values()] for side in (0, 1)]
-        self._descriptions = self._describe()
+        self._properties = [list(map(get, self._tensors)) for get in _PROPERTIES]
 
     def check(self, graph: nn.Module) -> None:
         with without_any_torch_function():
@@ -155,19 +160,13 @@ class Sharing:
         for get, (holders, names, values, paths) in (dict.get, self._items), (getattr, self._attributes):
             if not all(same := list(map(is_, map(get, holders, names, repeat(None)), values))):
                 return f"{paths[same.index(False)]} has been replaced"
-        if (now := self._describe()) != self._descriptions:
-            name = next(name for name, a, b in zip(self._held, now, self._descriptions) if a != b)
-            return f"{name} has changed its dtype, device or layout"
+        for read, before in zip(_PROPERTIES, self._properties):
+            if not all(same := list(map(eq, map(read, self._tensors), before))):
+                return f"{list(self._held)[same.index(False)]} has changed its dtype, device or layout"
         ours, theirs = (list(map(Tensor.data_ptr, side)) for side in self._aliases)
         if ours != theirs:
             return next(f"{name} has moved" for name, a, b in zip(self._stand_ins, ours, theirs) if a != b)
         return None
-
-    def _describe(self) -> list[Any]:
-        tensors = self._tensors
-        return list(
-            zip(map(_DESCRIPTION, tensors), map(Tensor.stride, tensors), map(Tensor.storage_offset, tensors))
-        )
 
     def _is_shared_by(self, graph: nn.Module) -> bool:
         """A deep copy has weights of its own."""
