@@ -59,7 +59,8 @@ def guard_data_assignment() -> object:
         if _is_ours(type(source)) and not _is_ours(type(target)):
             raise RuntimeError("assigning to .data can't involve a sharded tensor: use copy_()")
         with torch._C.DisableTorchFunction():
-            return op.redispatch(keys.remove(key), target, source)
+            # Under inference mode Python's key would come next, and it needs the one that this replaces.
+            return op.redispatch(keys.remove(key).remove(torch._C.DispatchKey.Python), target, source)
 
     library = torch.library.Library("aten", "IMPL")
     library.impl(op, are_compatible, key.name, with_keyset=True)

@@ -19,6 +19,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 import surgery
 from examples import Decoder, example_input
 from surgery._torch.bindings import bindings
+from surgery._torch.subclasses import guard_data_assignment
 
 aten = torch.ops.aten
 
@@ -161,6 +162,7 @@ def reshaped(m, y):
 
 
 def assigned(m, y):
+    guard_data_assignment()  # as any pass does
     y.data = y.data * 2
     return copy.deepcopy(y).add_(1) + y
 
