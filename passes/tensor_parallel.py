@@ -58,7 +58,7 @@ class TensorParallelPass(Pass):
         changed = _split_vocabulary(plan, vocabulary, group, context, users)
         changed |= _split_experts(plan, inside if stack else set(plan.model.modules()), group, context, users)
 
-        others = fused | vocabulary
+        others, layers = fused | vocabulary, []
         for path, module in plan.find(lambda _, m: m not in others and bool(_weights(m))).items():
             weights = _weights(module)
             reasons = [_reason(module, weight, group, users) for weight in weights.values()]
@@ -78,7 +78,8 @@ class TensorParallelPass(Pass):
                 outputs = int(not isinstance(module, nn.Linear))
                 layout = Layout.even(group, outputs, weights["weight"].size(outputs))
                 split(plan, path, "weight", layout, context, COLUMNS)
-                plan.wrap(path, SplitLinear(module, outputs, boundary, plan.report, path), COLUMNS)
+                layers.append(SplitLinear(module, outputs, boundary, plan.report, path))
+                plan.wrap(path, layers[-1], COLUMNS)
         if not changed:
             plan.note("it looks for linear layers and nn.MultiheadAttention")
             return
@@ -87,7 +88,7 @@ class TensorParallelPass(Pass):
         watch_weights(plan, group, changed)
         for path in outermost_entry_points("", plan.model, changed) if group.size > 1 else ():
             owner, name = resolve_method(plan.model, path)
-            plan.edits.append(Wrap(owner, name, LearnEagerly(owner)))
+            plan.edits.append(Wrap(owner, name, LearnEagerly(owner, layers)))
         plan.note(f"features are sharded {group.size}-way; a column becomes a row when its input is sharded")
 
 

@@ -1,18 +1,18 @@
 """The shapes and strides that an operation gives, worked out without data and remembered."""
 
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from surgery._symbols import numbers, remembered, simplified
 from surgery._torch import grouped_mm, without_dispatch_modes
 from surgery._torch.compiler import is_tracing
+from surgery._torch.symbols import with_symbols
 
 _META = torch.device("meta")
 _SCALARS = frozenset({type(None), bool, int, float, str})
-_SYMBOLS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
 class Geometry(NamedTuple):
@@ -25,7 +25,8 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Geometry":
-        return cls(tensor.shape, tensor.stride(), int(tensor.storage_offset()), tensor.dtype)
+        values: Any = tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.dtype
+        return cls(*(simplified(values) if is_tracing() else values))
 
     @classmethod
     def dense(
@@ -50,18 +51,11 @@ def infer(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any
     A ``Geometry`` may stand for a tensor. Results are shared between callers, who must not modify them.
     """
     key = _freeze(args), tuple(kwargs), *map(_freeze, kwargs.values())
-    return _infer(func, *(numbers(key) if is_tracing() else key))
-
-
-def numbers(value: Any) -> Any:
-    """``value`` with numbers in place of the compiler's symbols. That ties its graph to these numbers."""
-    if kind := _SYMBOLS.get(type(value)):
-        return kind(value)
-    if type(value) in (list, tuple, torch.Size):
-        return type(value)([numbers(item) for item in value])
-    if type(value) is dict:
-        return {name: numbers(item) for name, item in value.items()}
-    return slice(*numbers((value.start, value.stop, value.step))) if type(value) is slice else value
+    if not is_tracing():
+        return _infer(func, *key)
+    with with_symbols():
+        result = _infer(func, *simplified(key))
+    return _infer(func, *numbers(key)) if result is None else result  # not all meta kernels take symbols
 
 
 def dense_like(tensor: Tensor | Geometry) -> Tensor:
@@ -91,12 +85,12 @@ def dense_strides(shape: Sequence[int], order: Iterable[int]) -> tuple[int, ...]
     return tuple(strides)
 
 
-@lru_cache(maxsize=1024)
+@remembered(1024)
 def dense_meta(shape: tuple[int, ...], dtype: torch.dtype, order: tuple[int, ...] | None = None) -> Tensor:
     return Geometry.dense(shape, dtype, order).on_meta()
 
 
-@lru_cache(maxsize=8192)
+@remembered(8192)
 def _infer(func: Callable[..., Any], args: Hashable, names: tuple[str, ...], *values: Hashable) -> Any:
     func = _META_KERNELS.get(func, func)
     # A user's dispatch mode, such as a FLOP counter, must not see this as work.
@@ -131,7 +125,7 @@ def _freeze(value: Any) -> Any:
     if (kind := type(value)) in _SCALARS:
         return kind, value  # 1, 1.0 and True are equal, but promote differently
     if kind is Geometry:
-        return value
+        return tuple(value)
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.storage_offset(), value.dtype
     if isinstance(value, (list, tuple)):

@@ -4,6 +4,10 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, partial, wraps
+from inspect import getattr_static
+from itertools import repeat
+from operator import attrgetter
+from types import FunctionType
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -18,6 +22,7 @@ from torch._guards import _TLS
 from torch._subclasses.fake_tensor import FakeTensor, UnsupportedFakeTensorException
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from surgery._torch.bulk import modules_in
 from surgery._torch.higher_order import Capturable, is_capturing, is_in_branch
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -34,6 +39,13 @@ def is_tracing() -> bool:
 def refuse_to_trace(reason: str) -> NoReturn:
     """Have the compiler break its graph, and leave the current operation to run eagerly."""
     raise UnsupportedFakeTensorException(reason)
+
+
+def forbids_graph_breaks() -> bool:
+    """Whether what is being traced was compiled with ``fullgraph=True``."""
+    from torch._dynamo.symbolic_convert import tls
+
+    return bool(getattr(getattr(tls, "current_tx", None), "one_graph", False))
 
 
 def refuse_to_cache() -> NoReturn:
@@ -58,14 +70,14 @@ class Flatten:
             return lambda *_: (["blank"], None)
         if self.method and (tensor is None or self.only_if(tensor)):
             return self.method.__get__(tensor, owner)
-        if tensor is not None and is_tracing() and _is_reading_bytecode():
+        if tensor is not None and is_tracing() and is_reading_bytecode():
             from torch._dynamo.exc import SkipFrame
 
             raise SkipFrame(f"this {owner.__name__} can't be compiled")
         raise AttributeError("__tensor_flatten__")
 
 
-def _is_reading_bytecode() -> bool:
+def is_reading_bytecode() -> bool:
     """As opposed to running operations on fake tensors."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is None
 
@@ -74,6 +86,28 @@ def uncompiled(function: F) -> F:
     """``torch.compiler.disable``, at no cost for a call."""
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return inlined_or_eager(function)
+
+
+def hidden_method(cls: type, name: str) -> Any:
+    """For traced code: a method of a class that is allowed in graphs, and so closed to the compiler."""
+    return getattr(_Hidden, _reveal(cls, name))
+
+
+def _reveal(cls: type, name: str) -> str:
+    from torch._dynamo.trace_rules import is_callable_allowed
+
+    key, method = f"{name}_{id(cls)}", getattr_static(cls, name, None)
+    if is_callable_allowed(cls) and isinstance(method, FunctionType):
+        setattr(_Hidden, key, method)
+        return key
+    return "nothing"
+
+
+class _Hidden:
+    nothing = None
+
+
+_reveal._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def only_inlined(function: F) -> F:
@@ -94,7 +128,11 @@ def _skipped(function: F, inside: _FrameAction) -> F:
     return function
 
 
-def compiling_the_method(traced: Callable[..., Any]) -> Callable[[F], F]:
+class IdleInGraph:
+    """The base of a wrapper that a graph does without. The compiler does not even trace it."""
+
+
+def compiling_the_method(traced: Callable[..., Any] | None = None) -> Callable[[F], F]:
     """For a wrapper ``(self, method, ...)`` that runs eagerly, and lets the compiler have the method.
 
     Reached from code that is being compiled, ``traced`` stands in for it, unless it returns NotImplemented.
@@ -105,7 +143,7 @@ def compiling_the_method(traced: Callable[..., Any]) -> Callable[[F], F]:
         @wraps(wrapper)
         def call(self: Any, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
-                if is_in_branch():  # the operator will run it on whole tensors
+                if traced is None or is_in_branch():  # such an operator will run it on whole tensors
                     return method(*args, **kwargs)
                 result = traced(self, method, *args, **kwargs)
                 return wrapper(self, method, *args, **kwargs) if result is NotImplemented else result
@@ -137,9 +175,12 @@ def _nothing() -> None:
     torch.is_grad_enabled()
 
 
-def is_compiled(module: torch.nn.Module) -> bool:
-    """By ``module.compile()``, ``torch.compile(module)``, or ``torch.compile`` on its ``forward``."""
-    return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
+def has_compiled_part(model: torch.nn.Module) -> bool:
+    """By ``module.compile()``, ``torch.compile(module)``, or ``torch.compile`` on a ``forward``."""
+    modules = modules_in([model])
+    forwards = map(attrgetter("forward"), modules)
+    is_wrapped = map(hasattr, forwards, repeat("_torchdynamo_orig_callable"))
+    return any(map(attrgetter("_compiled_call_impl"), modules)) or any(is_wrapped)
 
 
 def _under(compiler: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -179,11 +220,6 @@ def _guard_stand_ins_by_type() -> None:
             by_identity(source, mod)
 
     nn_module.guard_to_detect_forward_monkeypatching = guard
-
-
-def mark_static(tensor: Tensor) -> None:
-    """Have a graph that takes ``tensor`` serve this one shape."""
-    tensor._dynamo_static_indices = set(range(tensor.ndim))  # type: ignore[attr-defined]
 
 
 def coerce_plain_gradients(coerce: Callable[[Tensor, Any, type | None], Tensor | None]) -> None:

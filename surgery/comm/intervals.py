@@ -1,7 +1,7 @@
 """Half-open ranges of positions along one dim."""
 
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 Interval = tuple[int, int]
 #: The positions that a tensor holds along one dim, in its own order.
@@ -10,8 +10,8 @@ Spans = tuple[Interval, ...]
 
 def even_intervals(span: Interval, count: int) -> list[Interval]:
     """``span`` in ``count`` parts as equal as can be, the larger ones first."""
-    share, extra = divmod(span[1] - span[0], count)
-    return list(pairwise(span[0] + part * share + min(part, extra) for part in range(count + 1)))
+    lengths = ((span[1] - span[0] + count - 1 - part) // count for part in range(count - 1))
+    return list(pairwise([*accumulate(lengths, initial=span[0]), span[1]]))
 
 
 def overlap(a: Interval, b: Interval) -> Interval:

@@ -7,12 +7,13 @@ tensor's dims are first put in the order of the wire, and each periodic dim is s
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from surgery._symbols import surely
 from surgery.comm import functional
 from surgery.comm.group import Group
 from surgery.comm.intervals import total_length
@@ -76,7 +77,7 @@ class _Side:
         for dim in self.order:
             if dim in route.dims:
                 axis = route.dims.index(dim)
-                self.shape += [route.periods[axis]] * (route.periods[axis] != 1)
+                self.shape += [] if route.periods[axis] == 1 else [route.periods[axis]]
                 self.dims[axis] = len(self.shape)
             self.shape.append(total_length(region[axis]) if dim in route.dims else shape[dim])
 
@@ -92,7 +93,7 @@ class _Side:
 
     def part(self, tensor: Tensor, box: Box) -> Tensor:
         for dim, start, size in zip(self.dims, box.source, box.size):
-            tensor = tensor if size == tensor.size(dim) else tensor.narrow(dim, start, size)
+            tensor = tensor if surely(size == tensor.size(dim)) else tensor.narrow(dim, start, size)
         return tensor
 
     def even_axis(self, peers: Sequence[int]) -> int | None:
@@ -101,12 +102,11 @@ class _Side:
             return None
         boxes, whole = [self.boxes[peer][0] for peer in peers], [self.shape[dim] for dim in self.dims]
         for axis in range(len(whole)):
-            step = boxes[0].size[axis]
-            if all(
-                getattr(box, self.corner)[axis] == turn * step
-                and box.size == (*whole[:axis], step, *whole[axis + 1 :])
-                for turn, box in enumerate(boxes)
-            ) and (step * len(boxes) == whole[axis]):
+            step = whole[axis] // len(boxes)
+            found = [(getattr(box, self.corner)[axis], *box.size) for box in boxes]
+            even = [(turn * step, *whole[:axis], step, *whole[axis + 1 :]) for turn in range(len(boxes))]
+            pairs = zip(chain(*found, [whole[axis]]), chain(*even, [step * len(boxes)]))
+            if all(surely(a == b) for a, b in pairs):
                 return axis
         return None
 
@@ -128,10 +128,14 @@ def _packed(tensors: list[Tensor], sides: list[_Side], peers: Sequence[int], pit
         return _cat([row.flatten(1) for row in rows] if len(rows) > 1 else rows, 1).flatten()
     chunks = []
     for peer in peers:
-        for tensor, side in zip(tensors, sides):
-            chunks += [side.part(tensor, box).flatten() for box in side.boxes.get(peer, ())]
-        if pitch and (padding := pitch - sum(side.count(peer) for side in sides)):
-            chunks.append(tensors[0].new_zeros(padding))
+        own = [
+            side.part(x, box).flatten() for x, side in zip(tensors, sides) for box in side.boxes.get(peer, ())
+        ]
+        count = sum(side.count(peer) for side in sides)
+        if pitch and not surely(count == pitch):
+            spare = pitch - count if type(pitch - count) is int else pitch  # a symbol must not stand for 0
+            own = [_cat([*own, tensors[0].new_zeros(spare)], 0).narrow(0, 0, pitch)]
+        chunks += own
     return _cat(chunks, 0) if chunks else tensors[0].new_zeros(0)
 
 

@@ -4,12 +4,12 @@ Its backward is the exact adjoint, as if the ranks' losses were summed.
 """
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from surgery._symbols import remembered
 from surgery._torch import backward_id
 from surgery.comm import joining, wire
 from surgery.comm.functional import is_in_graph
@@ -18,7 +18,7 @@ from surgery.comm.route import Method, Route
 from surgery.comm.schedule import Buffer, Schedule, Transfer
 
 
-@lru_cache(maxsize=4096)
+@remembered(4096)
 def schedule_for(transfers: tuple[Transfer, ...], rank: int) -> Schedule:
     return Schedule(transfers, rank, transfers[0].route.method)
 

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from functools import cached_property, lru_cache
+from functools import cached_property
 
+from surgery._symbols import remembered
 from surgery.comm.intervals import Interval, Spans, common_runs, total_length
 
 #: A rank's positions along each of a route's dims. It holds their Cartesian product.
@@ -71,11 +72,11 @@ class Route:
         return tuple(sizes)
 
 
-@lru_cache(maxsize=4096)
+@remembered(4096)
 def along(dim: int, have: tuple[Spans, ...], want: tuple[Spans, ...], periods: int = 1) -> Route:
     """A route along one dim: sends and receives, or an all-gather if every rank wants everything."""
     lengths, method = [total_length(spans) for spans in have], Method.SEND_RECV
-    if len(want) > 1 and set(want) == {((0, sum(lengths)),)} and _tile(have):
+    if len(want) > 1 and all(spans == ((0, sum(lengths)),) for spans in want) and _tile(have):
         # An all-gather pads each shard to the longest, which is wasteful if few ranks hold the tensor.
         method = Method.ALL_GATHER if len(have) * max(lengths) <= 2 * sum(lengths) else Method.ALL_TO_ALL
     return Route(method, (dim,), (periods,), _regions(have), _regions(want))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from surgery._torch.compiler import compiling_the_method, without_compiler
+from surgery._torch.compiler import IdleInGraph, compiling_the_method, without_compiler
 from surgery._tree import operands
 from surgery.comm.group import Group, Role
 from surgery.layers.conv import AXIS, Sharding
@@ -41,7 +41,7 @@ def _filling_methods(cls: type) -> list[str]:
 
 
 @dataclass(frozen=True)
-class ShardBuffers:
+class ShardBuffers(IdleInGraph):
     """A wrapper for a method of ``owner``, which shards the blank tensors that it creates.
 
     A plain one could only take a sharded result by gathering it. Those are sharded that have the device and
@@ -53,10 +53,7 @@ class ShardBuffers:
     owner: nn.Module
     sharding: Sharding
 
-    def _traced(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return method(*args, **kwargs)
-
-    @compiling_the_method(_traced)
+    @compiling_the_method()
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if without_compiler(method) is not method:
             return method(*args, **kwargs)

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from surgery._torch import without_torch_function
-from surgery._torch.compiler import compiling_the_method
+from surgery._torch.compiler import IdleInGraph, compiling_the_method
 from surgery._torch.transforms import active_transform
 from surgery.layers.sequence import AXIS
 from surgery.sharding.context import Context
@@ -34,16 +34,13 @@ def makes_tokens(module: nn.Module) -> bool:
 
 
 @dataclass(frozen=True)
-class ShardTokens:
+class ShardTokens(IdleInGraph):
     """Wraps the ``forward`` of such a ``layer``, and shards a large input. In a graph it does nothing."""
 
     layer: Any
     context: Context
 
-    def _traced(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return method(*args, **kwargs)
-
-    @compiling_the_method(_traced)
+    @compiling_the_method()
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         x, group = args[0] if args else None, active_group(AXIS)
         if group is None or group.size == 1 or not isinstance(x, Tensor) or isinstance(x, Proxy):

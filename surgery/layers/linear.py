@@ -1,6 +1,6 @@
 """Linear layers whose weights are split, by columns or by rows as the data that reaches them says."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,10 +11,11 @@ from torch import Tensor, nn
 
 from surgery._torch import backward_id
 from surgery._torch.compiler import (
+    IdleInGraph,
     compiling_the_method,
     eagerly,
     excuse_from_compiling,
-    is_compiled,
+    has_compiled_part,
     without_compiler,
 )
 from surgery._tree import operands
@@ -125,28 +126,26 @@ class SplitLinear:
 
 
 @dataclass(eq=False)
-class LearnEagerly:
+class LearnEagerly(IdleInGraph):
     """A wrapper for a method of ``owner``. It keeps the compiler waiting until the layers have settled.
 
     They learn nothing inside a graph, where a layer that has stayed a column would gather its input.
     """
 
     owner: nn.Module
+    layers: Sequence[SplitLinear]
     is_done: bool = False
 
-    def _traced(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return method(*args, **kwargs)
-
-    @compiling_the_method(_traced)
+    @compiling_the_method()
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.is_done:
             return method(*args, **kwargs)
         plain = without_compiler(method)
-        is_held_back = plain is not method or any(map(is_compiled, self.owner.modules()))
+        is_held_back = plain is not method or has_compiled_part(self.owner)
         with eagerly() if is_held_back else nullcontext():
             result = plain(*args, **kwargs)
         excuse_from_compiling(method)
-        self.is_done = not is_learning(self.owner)
+        self.is_done = not any(layer.is_unsettled for layer in self.layers)
         return result
 
 

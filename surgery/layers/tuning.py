@@ -10,7 +10,7 @@ from torch import Tensor
 
 from surgery._meta import Geometry
 from surgery._scopes import setting
-from surgery._torch.compiler import compiling_the_method
+from surgery._torch.compiler import IdleInGraph, compiling_the_method
 from surgery._torch.subclasses import is_foreign, is_foreign_wrapper
 from surgery._tree import map_result
 from surgery.comm.group import Group
@@ -31,7 +31,7 @@ AXIS = "tuning"
 
 
 @dataclass(frozen=True)
-class Tune:
+class Tune(IdleInGraph):
     """A method wrapper that changes the tuning of the kernels inside.
 
     Only the rules know the tuning. So a plain image or video is made a sharded tensor of one rank.
@@ -42,11 +42,7 @@ class Tune:
     boundary: Boundary
     chooser: Chooser | None = None
 
-    def _traced(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The compiler chooses its own kernels."""
-        return method(*args, **kwargs)
-
-    @compiling_the_method(_traced)
+    @compiling_the_method()
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if active_group(WIDTH) is None and active_group(AXIS) is None:
             return self.boundary(partial(self, method), *args, **kwargs)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 
 from surgery._torch.bulk import slots_of
-from surgery._torch.compiler import compiling_the_method
+from surgery._torch.compiler import IdleInGraph, compiling_the_method
 from surgery.comm.group import Group
 from surgery.rewrite.report import PassReport
 from surgery.sharding.context import Context, Entries
@@ -15,7 +15,7 @@ from surgery.sharding.foreign import groups_beneath
 
 
 @dataclass(frozen=True)
-class WatchEntries:
+class WatchEntries(IdleInGraph):
     """A method wrapper for a pass whose layers shard their inputs, and tell ``context`` whether they could.
 
     A call that reaches none of them counts only until one has: a cache may answer for all the blocks. It does
@@ -26,10 +26,7 @@ class WatchEntries:
     context: Context
     is_narrowed: bool
 
-    def _traced(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return method(*args, **kwargs)
-
-    @compiling_the_method(_traced)
+    @compiling_the_method()
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         entries: Entries = self.context.entries
         if entries.is_watched:
@@ -47,17 +44,14 @@ class WatchEntries:
 
 
 @dataclass(frozen=True)
-class WatchWeights:
+class WatchWeights(IdleInGraph):
     """A method wrapper for a pass that has split weights of ``modules``, which may be replaced later."""
 
     report: PassReport
     group: Group
     modules: Sequence[nn.Module]
 
-    def _traced(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        return method(*args, **kwargs)
-
-    @compiling_the_method(_traced)
+    @compiling_the_method()
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         weights = (weight for module in self.modules for weight in slots_of([module]).tensors)
         if any(self.group in groups_beneath(weight) for weight in weights):

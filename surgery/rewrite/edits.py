@@ -13,7 +13,7 @@ from torch.nn.utils.parametrize import is_parametrized, type_before_parametrizat
 
 from surgery._snapshot import Snapshot, set_contents
 from surgery._torch import HOOK_ATTRIBUTES, children
-from surgery._torch.compiler import StandIn, inlined_or_eager, only_inlined
+from surgery._torch.compiler import IdleInGraph, StandIn, hidden_method, inlined_or_eager, only_inlined
 from surgery._torch.higher_order import is_in_branch
 from surgery._tree import contents
 
@@ -124,6 +124,10 @@ class Wrap(StandIn):
         """The method underneath. ``inspect.signature`` follows it."""
         if self._shadowed is not None:
             return self._shadowed
+        if torch.compiler.is_dynamo_compiling():
+            hidden = hidden_method(type(self.owner), self.__name__)
+            if hidden is not None:
+                return partial(hidden, self.owner)
         for cls in type(self.owner).__mro__:
             if self.__name__ in cls.__dict__:
                 method = cls.__dict__[self.__name__]
@@ -140,7 +144,13 @@ class Wrap(StandIn):
 
     @only_inlined
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.wrapper is None or (torch.compiler.is_dynamo_compiling() and _stands_aside(self.wrapper)):
+        if torch.compiler.is_dynamo_compiling():
+            method = self
+            while isinstance(method, Wrap) and _stands_aside(method.wrapper):  # a loop spares its stack
+                method = method.__wrapped__
+            if method is not self:
+                return method(*args, **kwargs)
+        if self.wrapper is None:
             return self.__wrapped__(*args, **kwargs)
         return self.wrapper(self.__wrapped__, *args, **kwargs)
 
@@ -187,8 +197,10 @@ class Wrap(StandIn):
             vars(self.owner)[self.__name__] = self._shadowed
 
 
-def _stands_aside(wrapper: Wrapper) -> bool:
+def _stands_aside(wrapper: Wrapper | None) -> bool:
     """A branch of ``torch.cond`` runs on whole tensors, where the built-in wrappers change no result."""
+    if wrapper is None or isinstance(wrapper, IdleInGraph):
+        return True
     return is_in_branch() and type(wrapper).__module__.startswith("surgery.")
 
 

@@ -79,6 +79,7 @@ def __torch_function__(
         if any(map(has_foreign_class, types)):
             return call_foreign(_call_with_rules, func, types, args, kwargs)
     if is_tracing() and not is_traced:
+        args, kwargs = tracing.prepared(func, args, kwargs)
         return tracing.traced(partial(_call_traced, func), *args, **kwargs)
     if func in SUBSTITUTES:
         return SUBSTITUTES[func](*args, **kwargs)
@@ -111,7 +112,7 @@ def __torch_dispatch__(cls: type, func: Any, types: Any, args: Any = (), kwargs:
     try:
         with without_torch_function():
             if is_tracing():
-                args, kwargs = tracing.fixed(args, kwargs)
+                args, kwargs = tracing.prepared(func, args, kwargs)
             return call_operator(func, args, kwargs, with_autograd)
     finally:
         set_grad_mode(with_autograd)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from surgery._torch.compiler import is_tracing
+from surgery._torch.compiler import forbids_graph_breaks, is_tracing
 from surgery.comm.group import Role
 from surgery.local.lazy import Reader
 from surgery.local.sweep import Sweep
@@ -245,5 +245,8 @@ def _lazy_view(index: int, view: Callable[[Tensor], Tensor], spec: Spec, operand
 def _replica_view(
     index: int, copy: Runner, view: Callable[[Tensor], Any], like: Any, derived: bool, operands: Any, *_: Any
 ) -> Any:
-    replica = Replica(operands[index], copy(operands), derived=derived)
-    return replica.view(view(replica.copy), like)
+    base, copied = operands[index], copy(operands)
+    if is_tracing() and forbids_graph_breaks() and type(copied) is ShardedTensor and not base.memory.frozen:
+        base.memory.is_copied = copied.memory.is_copied = True
+        return view(copied)
+    return Replica(base, copied, derived=derived).view(view(copied), like)

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from operator import methodcaller
 
 import torch
 from torch import Tensor
 
+from surgery._symbols import remembered
 from surgery.comm.group import Group
 from surgery.comm.intervals import Interval, Spans, even_intervals, merged, total_length
 from surgery.comm.route import Method, Route, along, one_span_each
@@ -143,7 +144,8 @@ class Layout:
 
     def held_below(self, position: int) -> int:
         """How many of this rank's positions come before ``position``."""
-        (periods, rest), spans = divmod(position, self.period), self.spans[self.group.rank]
+        periods = 0 if self.outer == 1 else position // self.period
+        rest, spans = position - periods * self.period, self.spans[self.group.rank]
         return periods * total_length(spans) + sum(min(max(rest - a, 0), b - a) for a, b in spans)
 
     def local_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
@@ -179,18 +181,18 @@ class Layout:
         return _all_to_all(*((each.dim, each.outer, each.period, each.spans) for each in (self, target)))
 
 
-@lru_cache(maxsize=1024)
+@remembered(1024)
 def _even_bounds(period: int, unit: int, ranks: int) -> tuple[int, ...]:
     return (0, *(unit * stop for _, stop in even_intervals((0, period // unit), ranks)))
 
 
-@lru_cache(maxsize=4096)
+@remembered(4096)
 def _spans(bounds: tuple[int, ...], ranks: int) -> tuple[Spans, ...]:
     intervals = list(pairwise(bounds))
     return tuple(merged(intervals[rank::ranks]) for rank in range(ranks))
 
 
-@lru_cache(maxsize=4096)
+@remembered(4096)
 def _lengths(bounds: tuple[int, ...], ranks: int) -> tuple[int, ...]:
     return tuple(map(total_length, _spans(bounds, ranks)))
 
@@ -209,7 +211,7 @@ def _fewest_segments(bounds: tuple[int, ...], ranks: int) -> tuple[int, ...]:
 _Side = tuple[int, int, int, tuple[Spans, ...]]
 
 
-@lru_cache(maxsize=1024)
+@remembered(1024)
 def _all_to_all(source: _Side, target: _Side) -> Route:
     """To another dim, or to other periods of the same one."""
     (dim, outer, period, have), (other_dim, other_outer, other_period, want) = source, target

@@ -47,6 +47,8 @@ class Memory:
     frozen = False
     #: Whether a compiled graph or a call has returned a view of it, which autograd takes for another tensor.
     unlinked = False
+    #: Whether a graph has made a copy in place of a view of it, or it is that copy.
+    is_copied = False
     #: The lazy shards that show it.
     readers: Sequence[ref["LazyShard"]] = ()
     #: Views of it that autograd has not seen being made. Each keeps its ``viewed`` tensor.
@@ -72,6 +74,11 @@ class Memory:
     def prepare_write(self, with_autograd: bool = False) -> None:
         if self.frozen:
             refuse_to_trace("a graph can't write to a sharded tensor that it was given")
+        if self.is_copied:
+            raise RuntimeError(
+                "a compiled graph has copied this sharded tensor where the model takes a view, so a write "
+                "would not reach both: clone() it first, or compile without fullgraph=True"
+            )
         if self.unlinked and with_autograd:
             raise RuntimeError(
                 "a compiled graph or a model returned a view of this sharded tensor's memory, so autograd "

@@ -218,6 +218,8 @@ R = TypeVar("R", bound=Rule)
 RULES: dict[Any, Rule] = {}
 #: Functions that are simply called in place of others. Their own operations meet the rules.
 SUBSTITUTES: dict[Any, Callable[..., Any]] = {}
+#: The rules that are marked ``any_size``.
+ANY_SIZE: set[Rule] = set()
 
 
 def spellings(names: str) -> frozenset[Any]:
@@ -237,6 +239,12 @@ def rule(*operations: Any) -> Callable[[R], R]:
         return function
 
     return register
+
+
+def any_size(function: R) -> R:
+    """Mark a rule that can plan with the compiler's symbols for sizes. The others are given numbers."""
+    ANY_SIZE.add(function)
+    return function
 
 
 def set_rule(operation: Any, function: Rule) -> None:
@@ -321,8 +329,10 @@ class Call:
         return partial(func, **self.kwargs) if self.kwargs else func
 
     def _inner(self, group: Group, result: Geometry) -> tuple[Inner, ...]:
-        operands = sorted(self.tensors, key=Operand.numel, reverse=True) if group.level else []
-        specs = [x.spec for x in operands if x.spec is not None]
+        nested = (x for x in self.tensors if x.spec and (x.spec.inner or _shards_positions(x.spec)))
+        specs: list[Any] = (
+            [x.spec for x in sorted(nested, key=Operand.numel, reverse=True)] if group.level else []
+        )
         direct = (Inner(s.layout, s.context) for s in specs if _shards_positions(s) and not group.takes_turns)
         found = [*direct, *(inner for spec in specs for inner in spec.inner_for(result))]
         return latest(inner for inner in found if group.encloses(inner.layout.group))

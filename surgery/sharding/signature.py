@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from itertools import count
 from numbers import Number
 from types import EllipsisType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from surgery._meta import Geometry, numbers
+from surgery._meta import Geometry
 from surgery._stack import is_running
 from surgery._torch import base_of
 from surgery._tree import operands as operands_of
@@ -21,6 +21,8 @@ from surgery.sharding.execution import Runner
 from surgery.sharding.masks.tensor import LazyMask
 from surgery.sharding.plan import Call, Operand, Scalar, Sharded, substituted, with_rules
 from surgery.sharding.subclass import DistributedTensor, PartialTensor, ShardedTensor
+
+T = TypeVar("T")
 
 #: For each context. When there are more, the oldest go.
 MOST_PLANS = 1 << 14
@@ -86,7 +88,7 @@ def describe(
         elif kind is bool or kind is float:  # 1, 1.0 and True are equal, and so are 0.0 and -0.0
             key += kind, repr(value)
         elif isinstance(value, Tensor):
-            key += kind, *numbers((value.shape, value.stride())), value.dtype, value.device
+            key += kind, value.shape, value.stride(), value.dtype, value.device
             operands.append(value)
             if isinstance(value, DistributedTensor):
                 key.append(value.spec)
@@ -96,11 +98,11 @@ def describe(
     return context
 
 
-def cached(context: Context, key: tuple[Any, ...], make: Callable[..., Runner], *args: Any) -> Runner:
-    """The runner for ``key``, which is ``make(*args)``."""
+def cached(context: Context, key: tuple[Any, ...], make: Callable[..., T], *args: Any) -> T:
+    """The runner, or other outcome of planning, for ``key``. It is ``make(*args)``."""
     plans = context.plans
     try:
-        runner: Runner | None = plans.get(key)
+        runner: Any = plans.get(key)
     except TypeError:
         return make(*args)
     if runner is None:
@@ -109,7 +111,7 @@ def cached(context: Context, key: tuple[Any, ...], make: Callable[..., Runner], 
         runner = plans[key] = make(*args)
     elif _observers:
         _observers[-1](runner, make(*args))
-    return runner
+    return runner  # type: ignore[no-any-return]
 
 
 @contextmanager
@@ -169,7 +171,7 @@ def _operand(index: int, tensor: Tensor, tracked: bool) -> Operand:
     if type(tensor) is ShardedTensor:
         spec = tensor.spec if tensor.is_lazy else tensor.spec.written_out
         return Sharded(index, spec.geometry, spec.device, tracked, spec)
-    geometry = Geometry(numbers(tensor.shape), numbers(tensor.stride()), 0, tensor.dtype)
+    geometry = Geometry.of(tensor)._replace(offset=0)
     return Operand(
         index,
         geometry,

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from surgery._meta import Geometry, dense_like, dense_strides, stride_order
+from surgery._symbols import simplified
 from surgery._torch import wrapper_arguments
 from surgery.comm.group import Role
 from surgery.local.lazy import LazyView
@@ -30,9 +31,10 @@ class Inner(NamedTuple):
 def latest(inner: Iterable[Inner]) -> tuple[Inner, ...]:
     """The first few for each level."""
     counts, kept = Counter[int](), []
-    for each in dict.fromkeys(inner):
-        counts[each.layout.group.level] += 1
-        kept += [each] * (counts[each.layout.group.level] <= _MOST_INNER)
+    for each in inner:
+        if counts[each.layout.group.level] < _MOST_INNER and each not in kept:
+            counts[each.layout.group.level] += 1
+            kept.append(each)
     return tuple(kept)
 
 
@@ -81,7 +83,10 @@ class Spec:
             placement = Layout(placement.group, 0, (0, geometry.shape[0]))
         values = geometry, device, placement, context, inner, stepped, lazy
         key = *values, placement.group.handle, getattr(placement, "advice", None)  # equality leaves these out
-        spec: Spec | None = context.specs.get(key)
+        try:
+            spec: Spec | None = context.specs.get(key)
+        except TypeError:  # a size is a symbol of the compiler
+            return OpenSpec(Geometry(*simplified(tuple(geometry))), *values[1:])
         if spec is None:
             spec = context.specs[key] = Spec(*values)
         return spec
@@ -158,6 +163,11 @@ class Spec:
     def _casts(self) -> dict[tuple[torch.dtype, torch.device], "Spec"]:
         return {}
 
+    @cached_property
+    def outlines(self) -> dict[Any, Any]:
+        """Kept here for the compiler's guards."""
+        return {}
+
     def agreed_inner(self, moved: Collection[int] = ()) -> tuple[Inner, ...]:
         """How every rank shards its local shard for a collective that changes the dims ``moved``."""
         found: list[Inner] = []
@@ -180,3 +190,15 @@ class Spec:
             elif len(sides) == len(shape) and result.shape[dim] not in (1, shape[dim]):
                 followed.append(Inner(Layout.even(layout.group, dim, result.shape[dim]), context))
         return latest([*followed, *self.inner])
+
+
+class OpenSpec(Spec):
+    """One with symbols for sizes. They belong to one trace, so no plan for it is kept."""
+
+    __hash__ = None  # type: ignore[assignment]
+
+    @cached_property
+    def wrapper_arguments(self) -> tuple[Any, ...]:
+        """The compiler counts the symbols among them, so none may be a number in disguise."""
+        shape, stride, offset, dtype = self.geometry
+        return shape, stride, offset, None, dtype, torch.strided, self.device

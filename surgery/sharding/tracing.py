@@ -1,88 +1,93 @@
-"""Sharded tensors under ``torch.compile``.
+"""Distributed tensors under ``torch.compile``.
 
-The compiler runs the rules on fake shards, and records this rank's operations and collectives. Layouts
-are worked out from real numbers, so a graph serves one shape.
+The compiler runs the rules on fake shards, and records this rank's operations and collectives. Sizes that it
+has left open stay so, until they meet a rule that is not marked ``any_size``.
 
 A graph keeps no ``Memory`` up to date. So it is not allowed to write to the sharded tensors that it is
 given, and the views that it hands out find their memory again by the storage of their shards.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from typing import Any, cast
+from weakref import ref
 
-import torch
 from torch import Tensor
 
-from surgery._meta import Geometry, dense_like, numbers
-from surgery._torch import storage_id
-from surgery._torch.compiler import (
-    coerce_plain_gradients,
-    is_tracing,
-    mark_static,
-    refuse_to_trace,
+from surgery._meta import dense_like
+from surgery._symbols import numbers, simplified
+from surgery._torch import PARAMETER_FLAG
+from surgery._torch.compiler import coerce_plain_gradients, is_reading_bytecode, is_tracing, refuse_to_trace
+from surgery._torch.higher_order import is_opaque
+from surgery._torch.symbols import (
+    fix_sizes_early,
+    keep_size_apart,
+    require,
+    shorten_arithmetic,
+    sizes_stay_open,
 )
 from surgery._tree import map_operands, operands
-from surgery.sharding.context import Context
-from surgery.sharding.layout import Layout, Partial
 from surgery.sharding.memory import Memory
+from surgery.sharding.outline import Outline, with_numbers
+from surgery.sharding.plan import ANY_SIZE, RULES
 from surgery.sharding.replica import ReplicaView
-from surgery.sharding.spec import Inner, Spec
+from surgery.sharding.signature import cached
+from surgery.sharding.spec import OpenSpec
 from surgery.sharding.subclass import DistributedTensor, PartialTensor, ShardedTensor, attach, new_tensor
-from surgery.sharding.tensor import full_tensor, local_shard, total_of, wrap
-
-# The memory of the tensors that have gone into a graph or come out of one, by the storage of their shards.
-_crossed: "WeakValueDictionary[tuple[int, int], Memory]" = WeakValueDictionary()
-_outlines: "WeakKeyDictionary[Spec, tuple[Outline, Outline]]" = WeakKeyDictionary()
+from surgery.sharding.tensor import from_shard, full_tensor, local_shard, total_of
 
 
-class Outline(NamedTuple):
-    """A distributed tensor without its values and its shape. The compiler keeps it, and compares it.
-
-    A spec would keep the model alive, so contexts are given by their ids.
-    """
-
-    placement: Layout | Partial
-    offset: int
-    context: int
-    inner: tuple[Any, ...]
-    stepped: bool
-    written: bool
-
-    def __deepcopy__(self, memo: Any) -> "Outline":
-        return self
+def flatten(x: Any) -> tuple[list[str], Outline | None]:
+    """The compiler's guards call this twice for each distributed input of each call."""
+    if is_tracing() or type(x.spec) is OpenSpec:
+        return _flatten_traced(x)
+    if type(x) is PartialTensor:
+        return ["taken"], _outline(x)
+    if PARAMETER_FLAG not in x.__dict__:
+        _memory_at(x.local, x.memory)
+    return ["local"], _outline(x)
 
 
-def flatten(x: ShardedTensor | PartialTensor) -> tuple[list[str], Outline]:
-    """The compiler's guards call this for each distributed input of each call."""
-    spec, memory = x.spec, x.memory
-    name = "local" if type(x) is ShardedTensor else "taken"
-    if is_tracing():
-        mark_static(x)
-        mark_static(getattr(x, name))
-    elif name == "local" and not x.is_weight:
-        _crossed[_storage_of(x.local)] = memory
-    if (outlines := _outlines.get(spec)) is None:
-        fields = spec.placement, spec.geometry.offset, id(spec.context), _by_id(spec.inner), spec.stepped
-        outlines = _outlines[spec] = Outline(*fields, False), Outline(*fields, True)
-    return [name], outlines[memory.writes > 0]
+def _flatten_traced(x: Any) -> tuple[list[str], Outline | None]:
+    name = "taken" if type(x) is PartialTensor else "local"
+    if name == "local" and PARAMETER_FLAG not in x.__dict__:
+        keep_size_apart(x.local, x.spec.layout.dim)
+    if type(x.spec) is OpenSpec and is_reading_bytecode():
+        return [name], None  # it asks about each intermediate result, whose sizes an outline might fix
+    held: Any = x
+    while isinstance(held, (ShardedTensor, PartialTensor)):
+        held = taken(held) if isinstance(held, PartialTensor) else held.local
+    with sizes_stay_open(held):
+        return [name], _outline(x)
+
+
+def _outline(x: DistributedTensor) -> Outline:
+    state, known = (x.memory.writes > 0, x.memory.is_copied), x.spec.outlines
+    if (outline := known.get(state)) is None:
+        outline = known[state] = Outline.of(x.spec, *state)
+    return cast(Outline, outline)
 
 
 def unflatten(inner: dict[str, Tensor], outline: Outline | None, shape: Any, stride: Any) -> Tensor:
     if outline is None:
         return inner["blank"].new_empty_strided(shape, stride)
     (held,) = inner.values()
-    geometry = Geometry(torch.Size(numbers(shape)), tuple(numbers(stride)), outline.offset, held.dtype)
-    placed = outline.placement, _context(outline.context), _with_contexts(outline.inner), outline.stepped
-    spec, memory = Spec.of(geometry, held.device, *placed), Memory()
-    memory.writes, memory.frozen = int(outline.written), is_tracing()
-    if not spec.is_sharded:
+    memory = Memory()
+    memory.writes, memory.is_copied = int(outline.written), outline.is_copied
+    if is_tracing():
+        shorten_arithmetic()
+        spec = outline.spec(simplified(shape), simplified(stride), held.dtype, held.device)
+        memory.frozen = True
+        coerce_plain_gradients(as_tangent)
+        for size, planned in zip(held.shape, spec.local_shape if "local" in inner else shape):
+            require(size == planned)
+    else:
+        form = tuple(shape), tuple(stride), held.dtype, held.device
+        spec = cached(outline.context, (outline, form), outline.spec, *form)
+    if "taken" in inner:
         pending = new_tensor(PartialTensor, spec, memory)
         pending.term, pending.total = None, held
         return pending
-    if is_tracing():
-        coerce_plain_gradients(as_tangent)
-    elif (earlier := _crossed.setdefault(_storage_of(held), memory)) is not memory:
+    if not memory.frozen and (earlier := _memory_at(held, memory)) is not memory:
         memory, earlier.unlinked = earlier, True
     return attach(held, spec, memory)
 
@@ -95,52 +100,44 @@ def taken(x: PartialTensor) -> Tensor:
 def as_tangent(grad: Tensor, outline: Any, kind: type | None = None) -> Tensor | None:
     """``grad`` as the compiled backward pass expects it, or None if it expects a stranger's class."""
     if isinstance(outline, Outline):
-        assert isinstance(outline.placement, Layout)
-        local = local_shard(grad, outline.placement).clone()
-        return wrap(
-            local,
-            outline.placement,
-            dense_like(grad),
-            _context(outline.context),
-            _with_contexts(outline.inner),
-        )
+        spec = outline.spec(grad.shape, dense_like(grad).stride(), grad.dtype, grad.device).dense
+        return from_shard(local_shard(grad, spec.layout).clone(), spec)
     return full_tensor(grad) if isinstance(grad, DistributedTensor) and kind is Tensor else None
 
 
-def _storage_of(x: Tensor) -> tuple[int, int]:
-    """That of the innermost shard, and how deep that lies. Each level has a memory of its own."""
-    depth = 0
-    while type(x) is ShardedTensor:
-        x, depth = x.local, depth + 1
-    return storage_id(x), depth
+def _memory_at(local: Tensor, memory: Memory) -> Memory:
+    """The one that has gone into a graph or come out of one with this storage. Or else ``memory``."""
+    level = "memory"
+    while type(local) is ShardedTensor:  # each level has one of its own
+        local, level = local.local, f"outer {level}"
+    notes = vars(local.untyped_storage())
+    if level in notes and (earlier := notes[level]()) is not None:
+        return cast(Memory, earlier)
+    notes[level] = ref(memory)
+    return memory
 
 
-def _context(number: int) -> Context:
-    return Context.by_id.get(number) or Context()
+def prepared(
+    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The arguments of a call, with numbers in place of the symbols that its rule can't take."""
+    shorten_arithmetic()
+    if RULES[func] in ANY_SIZE if func in RULES else not is_opaque(func):
+        return simplified(args), simplified(kwargs)
+    return map_operands(_with_numbers, numbers(args), numbers(kwargs))
 
 
-def _by_id(inner: tuple[Inner, ...]) -> tuple[Any, ...]:
-    return tuple([(layout, id(context), _by_id(beneath)) for layout, context, beneath in inner])
-
-
-def _with_contexts(inner: tuple[Any, ...]) -> tuple[Inner, ...]:
-    return tuple(
-        [Inner(layout, _context(number), _with_contexts(beneath)) for layout, number, beneath in inner]
-    )
-
-
-def fixed(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The arguments of a call, with numbers in place of the compiler's symbols."""
-
-    def static(x: Tensor) -> Tensor:
-        return x if all(type(size) is int for size in x.shape) else x.view(numbers(x.shape))
-
-    return map_operands(static, numbers(args), numbers(kwargs))
+def _with_numbers(x: Tensor) -> Tensor:
+    if isinstance(x, DistributedTensor):
+        x.spec = with_numbers(x.spec)
+        return x
+    return x if all(type(size) is int for size in x.shape) else x.view(numbers(x.shape))
 
 
 def traced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call ``function`` as one node of the graph that the compiler has read from the model's code."""
-    args, kwargs = fixed(args, kwargs)
+    shorten_arithmetic()
+    fix_sizes_early()
     result = function(*args, **kwargs)
     if any(isinstance(x, ReplicaView) for x in operands((result,), {})):
         refuse_to_trace("this view of a sharded tensor needs a replica")

@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 LAYERS = [
     {"_classes"},
     {"_torch", "_files", "_names", "_scopes", "_stack", "display"},
+    {"_symbols"},
     {"_meta", "_tree", "_device", "_digest"},
     {"_rng", "_code"},
     {"_snapshot", "comm"},

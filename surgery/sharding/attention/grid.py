@@ -1,6 +1,7 @@
 """Which heads and tokens each rank attends with."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 from surgery.comm.group import Group
@@ -69,7 +70,10 @@ def has_whole_groups(heads: Interval, group_size: int) -> bool:
 def _tokens(rows: Rows, position: int, held: _Held, causal: bool) -> Spans:
     if causal and len(rows) > 1:
         # Late queries see more keys than early ones, so a row takes a stretch from each end.
-        stretches = even_intervals((0, sum(map(total_length, held))), 2 * len(rows))
+        # The stretches end where even shards do, or in their middles.
+        shards = even_intervals((0, sum(map(total_length, held))), len(held))
+        cuts = [*(cut for start, stop in shards for cut in (start, (start + stop + 1) // 2)), shards[-1][1]]
+        stretches = list(pairwise(cuts[:: len(rows[position])]))
         return merged([stretches[position], stretches[-1 - position]])
     return merged(span for rank in rows[position] for span in held[rank])
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from surgery._meta import Geometry, dense_like, dense_meta, stride_order
+from surgery._symbols import remembered
 from surgery.comm.group import Group
 from surgery.comm.intervals import Interval, Spans, merged
 from surgery.comm.redistribute import move, redistribute, schedule_for
@@ -46,7 +46,7 @@ class Reshard:
     schedule: Schedule
 
     @staticmethod
-    @lru_cache(maxsize=256)
+    @remembered(256)
     def of(
         rows: Rows,
         rank: int,

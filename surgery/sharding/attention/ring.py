@@ -8,6 +8,7 @@ from itertools import product
 import torch
 from torch import Tensor
 
+from surgery._symbols import remembered
 from surgery.comm.intervals import Spans, merged, total_length, with_offsets
 from surgery.comm.redistribute import start
 from surgery.comm.route import Method, Route
@@ -84,6 +85,7 @@ class Ring:
         ring, me, order = self.grid.ring, self.grid.ring.rank, self.reshard.schedule.transfers[1].order
         shape = (*(1, *self.reshard.schedule.results[1][0])[-4:-1], self._width)
 
+        @remembered(4)
         def hop(leaving: int, arriving: int) -> Schedule:
             old, new = (merged([(0, leaving)]),), (merged([(leaving, leaving + arriving)]),)
             have, want = {me: old, (me - 1) % ring.size: new}, {me: new, (me + 1) % ring.size: old}
@@ -95,9 +97,7 @@ class Ring:
             return Schedule((transfer, transfer), me, Method.SEND_RECV)
 
         lengths = list(map(total_length, self._keys))
-        sizes = list(zip(lengths, lengths[1:] + lengths[:1]))
-        hops = {size: hop(*size) for size in set(sizes)}
-        return [hops[size] for size in sizes]
+        return list(map(hop, lengths, lengths[1:] + lengths[:1]))
 
     @cached_property
     def _pairs(self) -> list[list[Pair]]:

@@ -31,6 +31,7 @@ from surgery.sharding.plan import (
     Operand,
     OpPlan,
     Sharded,
+    any_size,
     rule,
     with_rules,
 )
@@ -40,6 +41,7 @@ SUBSTITUTES[F.multi_head_attention_forward] = opened(F.multi_head_attention_forw
 
 
 @rule(F.scaled_dot_product_attention)
+@any_size
 def attention(
     call: Call,
     query: Operand,

@@ -11,13 +11,14 @@ from torch import Tensor
 from surgery._meta import blank, dense_like
 from surgery.comm.group import Role
 from surgery.sharding.layout import Layout
-from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, rule
+from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, any_size, rule
 from surgery.sharding.rules.pointwise import pointwise
 
 aten = torch.ops.aten
 
 
 @rule(aten.new_empty.default, aten.new_zeros.default, aten.new_ones.default, aten.new_full.default)
+@any_size
 def new(call: Call, x: Sharded, size: list[int], *args: Any, **kwargs: Any) -> OpPlan:
     """One with as many dims as ``x`` is sharded along the same one, ready for shards to be written to it."""
     layout, group, func = x.layout, x.group, call.func
@@ -33,6 +34,7 @@ def new(call: Call, x: Sharded, size: list[int], *args: Any, **kwargs: Any) -> O
 
 
 @rule(aten.new_empty_strided.default)
+@any_size
 def new_strided(call: Call, x: Sharded, size: list[int], stride: list[int], **kwargs: Any) -> OpPlan:
     if tuple(size) != x.shape or dense_like(call.out).stride() != call.out.stride():
         return _plain(call, x)
@@ -45,12 +47,14 @@ def _plain(call: Call, x: Sharded) -> OpPlan:
 
 
 @rule(aten.rand_like.default, aten.randn_like.default, aten.randint_like.default, aten.randint_like.low_dtype)
+@any_size
 def random_like(call: Call, x: Sharded, *_: Any, **__: Any) -> OpPlan:
     draw, like, take = call.bound(call.func), call.out, x.layout.taker()
     return OpPlan(lambda: take(draw(blank(like, x.device, x.dtype))).clone(), [], call.sharded(x.layout))
 
 
 @rule(aten.bernoulli_.float, aten.normal_.default, aten.uniform_.default, aten.exponential_.default)
+@any_size
 def fill_random(call: Call, x: Sharded, *_: Any, **__: Any) -> OpPlan:
     draw, take = call.bound(call.func), x.layout.taker()
 
@@ -63,6 +67,7 @@ def fill_random(call: Call, x: Sharded, *_: Any, **__: Any) -> OpPlan:
 
 
 @rule(aten.native_dropout.default)
+@any_size
 def dropout(call: Call, x: Sharded, p: float, train: bool | None) -> OpPlan:
     """An NPU's mask is packed into bits, and stays whole."""
     take, like = x.layout.taker(), x.meta
@@ -75,6 +80,7 @@ def dropout(call: Call, x: Sharded, p: float, train: bool | None) -> OpPlan:
 
 
 @rule(aten.native_dropout_backward.default)
+@any_size
 def dropout_backward(call: Call, grad: Operand, mask: Operand, scale: float) -> OpPlan | None:
     if mask.dtype == torch.bool or not isinstance(grad, Sharded):
         return pointwise(call)

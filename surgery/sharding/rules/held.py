@@ -59,7 +59,7 @@ def held(call: Call, plan: OpPlan, swept_dims: Iterable[int] | None = None) -> O
 
 def held_pointwise(call: Call, plan: Any) -> Any:
     """It may wait if its other operands are small, as those with a value for each channel are."""
-    if plan is None or not isinstance(call.out, torch.Tensor):
+    if plan is None or not isinstance(call.out, torch.Tensor) or is_tracing():
         return plan
     first, *others = call.tensors
     dims = [d for d in range(first.ndim) if all(_is_constant_along(x, d - first.ndim) for x in others)]

@@ -11,7 +11,7 @@ from torch import Tensor
 from surgery.comm.group import Role
 from surgery.local.lazy import LazyView
 from surgery.sharding.layout import Layout
-from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, rule
+from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, any_size, rule
 from surgery.sharding.rules.common import as_parts, largest, may_be_lazy, unless_idle
 
 aten = torch.ops.aten
@@ -21,6 +21,7 @@ _MOST_SEGMENTS = 4
 
 
 @rule(aten.cat.default)
+@any_size
 def cat(call: Call, tensors: list[Operand], dim: int = 0) -> OpPlan:
     dim, dtype, tensors = dim % call.out.ndim, call.out.dtype, [x for x in tensors if x.numel()]
     leader = largest(tensors)
@@ -63,6 +64,7 @@ def _is_worth_keeping(joined: Layout, count: int) -> bool:
 
 
 @rule(aten.stack.default)
+@any_size
 def stack(call: Call, tensors: list[Operand], dim: int = 0) -> OpPlan:
     dim, leader = dim % call.out.ndim, largest(tensors)
     assert leader is not None
@@ -72,6 +74,7 @@ def stack(call: Call, tensors: list[Operand], dim: int = 0) -> OpPlan:
 
 
 @rule(aten.repeat.default)
+@any_size
 def repeat(call: Call, x: Sharded, repeats: list[int]) -> OpPlan:
     dim = x.layout.dim + len(repeats) - x.ndim
     layout = replace(x.layout, dim=dim, outer=x.layout.outer * repeats[dim])

@@ -11,7 +11,7 @@ from surgery._torch import grouped_mm
 from surgery.comm.group import Role
 from surgery.local.idle import nonempty
 from surgery.sharding.layout import Layout
-from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, rule
+from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, any_size, rule
 from surgery.sharding.rules.common import broadcast_shard, largest, replicas, unless_idle
 
 aten = torch.ops.aten
@@ -21,6 +21,7 @@ GROUPED_ALIGNMENT = 8
 
 
 @rule(F.linear)
+@any_size
 def linear(call: Call, input: Operand, weight: Operand, bias: Operand | None = None) -> OpPlan | None:
     """The input's tokens stay sharded, or else the weight's outputs or inputs do."""
     leader = largest([input, weight])
@@ -66,6 +67,7 @@ class _CountedOnce(torch.autograd.Function):
 
 
 @rule(F.embedding)
+@any_size
 def embedding(
     call: Call,
     input: Operand,
@@ -159,6 +161,7 @@ def _with_split_experts(call: Call, x: Operand, weights: Sharded, offs: Operand,
 
 
 @rule(aten.mm.default, aten.bmm.default)
+@any_size
 def product(call: Call, a: Operand, b: Operand) -> OpPlan:
     """A left factor that is sharded by rows stays, as queries do in attention; else the larger one does."""
     leader, rows, columns = largest([a, b]), a.ndim - 2, a.ndim - 1
@@ -176,6 +179,7 @@ def product(call: Call, a: Operand, b: Operand) -> OpPlan:
 
 
 @rule(aten.addmm.default, aten.baddbmm.default)
+@any_size
 def add_product(call: Call, *_: Any, **__: Any) -> OpPlan:
     return call.as_given(_added_product)
 

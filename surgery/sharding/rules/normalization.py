@@ -13,7 +13,7 @@ from surgery._meta import dense_meta
 from surgery._torch import suggest_memory_format, without_dispatch_modes
 from surgery.comm.collectives import widened
 from surgery.local.normalization import channel_affine, channel_moments, normalized
-from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, rule
+from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, any_size, rule
 from surgery.sharding.rules.common import broadcast_shard, replicas, unless_idle
 from surgery.sharding.rules.held import held, is_held
 from surgery.sharding.rules.moments import Moments
@@ -132,6 +132,7 @@ def _channel_norm(
 
 
 @rule(F.layer_norm, torch.layer_norm)
+@any_size
 def layer_norm(
     call: Call,
     input: Operand,
@@ -165,6 +166,7 @@ def layer_norm(
 
 
 @rule(F.rms_norm, torch.rms_norm)
+@any_size
 def rms_norm(
     call: Call,
     input: Operand,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from surgery._torch import OpOverload, is_composite, written_tensors
 from surgery.comm.group import Role
-from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, rule
+from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, any_size, rule
 from surgery.sharding.rules.common import as_parts, broadcast_shard, largest
 
 # Pointwise operators that torch, in some supported release, does not tag as such.
@@ -103,6 +103,7 @@ def triangle(call: Call, x: Sharded, diagonal: int = 0) -> OpPlan:
 
 
 @rule(torch.ops.aten._to_copy.default)
+@any_size
 def convert(call: Call, x: Sharded, **_: Any) -> OpPlan | None:
     """A cast of a lazy shard stays lazy."""
     if x.spec.lazy and call.device == x.device:

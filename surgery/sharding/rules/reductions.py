@@ -13,7 +13,7 @@ from surgery._meta import blank, dense_meta
 from surgery.comm.collectives import widened
 from surgery.local.idle import nonempty
 from surgery.sharding.layout import Layout
-from surgery.sharding.plan import Call, Move, OpPlan, Sharded, rule
+from surgery.sharding.plan import Call, Move, OpPlan, Sharded, any_size, rule
 from surgery.sharding.rules.common import largest, unless_idle
 from surgery.sharding.rules.moments import Moments
 
@@ -54,6 +54,7 @@ def _dims(call: Call, ndim: int) -> list[int]:
     aten.glu.default,
     aten.glu_backward.default,
 )
+@any_size
 def along_other_dims(call: Call, *_: Any, **__: Any) -> OpPlan | None:
     ndim = call.tensors[0].ndim
     leader = largest(x for x in call.tensors if x.ndim == ndim)
@@ -86,6 +87,7 @@ def _idle(kernel: Any, are_shards: list[bool], dim: int, result_dims: list[int],
 
 
 @rule(aten.sum.default, aten.sum.dim_IntList, aten.mean.default, aten.mean.dim)
+@any_size
 def total(call: Call, x: Sharded, *_: Any, **kwargs: Any) -> OpPlan | None:
     if x.layout.dim not in (dims := _dims(call, x.ndim)):
         return along_other_dims(call)
@@ -101,6 +103,7 @@ def total(call: Call, x: Sharded, *_: Any, **kwargs: Any) -> OpPlan | None:
 
 
 @rule(*_REPEATABLE, aten.linalg_vector_norm.default)
+@any_size
 def repeatable(call: Call, x: Sharded, *_: Any, **kwargs: Any) -> OpPlan | None:
     layout, order, func, like = x.layout, call.arguments.get("ord"), call.func, call.out
     if order == 0 or (func in (aten.any.dims, aten.all.dims) and call.arguments["dim"] == []):

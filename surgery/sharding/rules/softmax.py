@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from surgery.comm.collectives import widened
-from surgery.sharding.plan import Call, OpPlan, rule
+from surgery.sharding.plan import Call, OpPlan, any_size, rule
 from surgery.sharding.rules.reductions import along_other_dims
 
 aten = torch.ops.aten
@@ -52,6 +52,7 @@ _FORMULAS: dict[Any, Any] = {
 
 
 @rule(*_FORMULAS)
+@any_size
 def softmax(call: Call, *_: Any, **__: Any) -> OpPlan | None:
     if (plan := along_other_dims(call)) or not call.tensors[0].dtype.is_floating_point:
         return plan

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, pairwise
+from itertools import accumulate
 from operator import itemgetter, methodcaller
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ from torch import Tensor
 
 from surgery._meta import Geometry, blank, dense_like, dense_meta, infer
 from surgery.sharding.layout import Layout
-from surgery.sharding.plan import AnyPlan, Call, LazyViewPlan, OpPlan, ReplicaPlan, Sharded, rule
+from surgery.sharding.plan import AnyPlan, Call, LazyViewPlan, OpPlan, ReplicaPlan, Sharded, any_size, rule
 from surgery.sharding.spec import Spec
 
 aten = torch.ops.aten
@@ -58,11 +58,13 @@ def _held_by(holder: int, x: Sharded, take: Callable[[Tensor], Tensor], like: Te
 
 
 @rule(aten.alias.default, aten.detach.default)
+@any_size
 def alias(call: Call, x: Sharded) -> OpPlan:
     return _view(x, lambda local: local, x.layout, call.out)
 
 
 @rule(aten.view.dtype, aten.view_as_real.default, aten.view_as_complex.default)
+@any_size
 def reinterpret(call: Call, x: Sharded, *_: Any) -> OpPlan | None:
     layout, like = x.layout, call.out
     if like.shape[: layout.dim + 1] != x.shape[: layout.dim + 1]:
@@ -79,6 +81,7 @@ def lazy_sign(call: Call, x: Sharded) -> ReplicaPlan:
 
 
 @rule(aten.permute.default, aten.transpose.int, aten.t.default)
+@any_size
 def permute(call: Call, x: Sharded, *args: Any) -> OpPlan:
     order = list(range(x.ndim))
     if call.func is aten.permute.default:
@@ -90,6 +93,7 @@ def permute(call: Call, x: Sharded, *args: Any) -> OpPlan:
 
 
 @rule(aten.expand.default)
+@any_size
 def expand(call: Call, x: Sharded, size: list[int], *, implicit: bool = False) -> AnyPlan:
     layout = x.layout.at(x.layout.dim + call.out.ndim - x.ndim)
     if call.out.size(layout.dim) == layout.size:
@@ -105,6 +109,7 @@ def unfold(call: Call, x: Sharded, dim: int, size: int, step: int) -> OpPlan | N
 
 
 @rule(aten.unsqueeze.default)
+@any_size
 def unsqueeze(call: Call, x: Sharded, dim: int) -> AnyPlan:
     dim %= call.out.ndim
     layout, take = x.layout.at(x.layout.dim + (dim <= x.layout.dim)), methodcaller("unsqueeze", dim)
@@ -120,6 +125,7 @@ def unsqueeze(call: Call, x: Sharded, dim: int) -> AnyPlan:
     aten.squeeze.dim,
     aten.squeeze.dims,
 )
+@any_size
 def view(call: Call, x: Sharded, *_: Any) -> AnyPlan | None:
     like, is_viewable = call.out, _is_viewable(x, call.out)
     if len(holders := x.layout.holders) == 1 and like.ndim and is_viewable:
@@ -158,7 +164,13 @@ def _layouts_for_view(layout: Layout, old: Sequence[int], new: Sequence[int]) ->
         before, after = math.prod(new[:dim]), math.prod(new[dim + 1 :])
         if rows % before or row % after or row == after:
             continue
-        unit = math.lcm(inner, after) // inner
+        unit = (
+            1
+            if inner % after == 0
+            else after // inner
+            if after % inner == 0
+            else after // math.gcd(inner, after)
+        )
         if any(bound % unit for bound in layout.bounds):
             layout = Layout.even(layout.group, layout.dim, layout.period, unit=unit, outer=layout.outer)
         bounds = tuple(bound * inner // after for bound in layout.bounds)
@@ -167,27 +179,35 @@ def _layouts_for_view(layout: Layout, old: Sequence[int], new: Sequence[int]) ->
 
 
 @rule(aten.slice.Tensor)
+@any_size
 def slice_(
     call: Call, x: Sharded, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> OpPlan | None:
     dim %= x.ndim
-    return _one(x, _slice(x, dim, range(x.size(dim))[start:end:step], call.out))
+    first = max(start + x.size(dim), 0) if start is not None and start < 0 else start or 0
+    return _one(x, _slice(x, dim, first, step, call.out))
 
 
-def _slice(x: Sharded, dim: int, indices: range, like: Tensor) -> _View | None:
-    layout, first, step = x.layout, indices.start, indices.step
+def _slice(x: Sharded, dim: int, first: int, step: int, like: Tensor) -> _View | None:
+    layout, count = x.layout, like.size(dim)
     if not like.numel():
         return _View(lambda _: blank(like, x.device), None)
     if dim != layout.dim:
-        return _View(_slicer(dim, first, len(indices), step), _spec(x, layout, like))
+        return _View(_slicer(dim, first, count, step), _spec(x, layout, like))
 
+    last = first + (count - 1) * step
     if layout.advice is not None:
-        layout.advice.sliced(layout.period, first, indices.stop)
-    if step == 1 and first % layout.period == 0 and len(indices) % layout.period == 0:
-        sliced = replace(layout, outer=len(indices) // layout.period)
-    elif first // layout.period == (last := indices[-1]) // layout.period and 1 in (step, layout.segments):
-        origin = first - first % layout.period
-        counts = [len(range(first, min(origin + bound, last + 1), step)) for bound in layout.bounds]
+        layout.advice.sliced(layout.period, first, min(first + count * step, layout.size))
+    if step == 1 and first % layout.period == 0 and count % layout.period == 0:
+        sliced = replace(layout, outer=count // layout.period)
+    elif (layout.outer == 1 or first // layout.period == last // layout.period) and 1 in (
+        step,
+        layout.segments,
+    ):
+        origin = 0 if layout.outer == 1 else first - first % layout.period
+        counts = [
+            (max(min(origin + bound, last + 1), first) - first + step - 1) // step for bound in layout.bounds
+        ]
         sliced = Layout(layout.group, dim, tuple(counts))
         first += sliced.interval[0] * step if step > 1 else 0
     else:
@@ -203,15 +223,16 @@ def _slicer(dim: int, start: int, length: int, step: int) -> Callable[[Tensor], 
 
 
 @rule(aten.split.Tensor, aten.split_with_sizes.default)
+@any_size
 def split(call: Call, x: Sharded, sizes: Any, dim: int = 0) -> OpPlan | None:
     dim %= x.ndim
     lengths = [like.size(dim) for like in call.out]
-    ranges = (range(*ends) for ends in pairwise(accumulate(lengths, initial=0)))
-    views = [_slice(x, dim, indices, like) for indices, like in zip(ranges, call.out)]
+    views = [_slice(x, dim, first, 1, like) for first, like in zip(accumulate(lengths, initial=0), call.out)]
     return _several(x, views, None if dim == x.layout.dim else methodcaller("split_with_sizes", lengths, dim))
 
 
 @rule(aten.select.int)
+@any_size
 def select(call: Call, x: Sharded, dim: int, index: int) -> OpPlan | None:
     return _one(x, _select(x, dim % x.ndim, index % x.size(dim), call.out))
 
@@ -231,6 +252,7 @@ def _select(x: Sharded, dim: int, index: int, like: Tensor) -> _View | None:
 
 
 @rule(aten.unbind.int)
+@any_size
 def unbind(call: Call, x: Sharded, dim: int = 0) -> OpPlan | None:
     dim %= x.ndim
     views = [_select(x, dim, index, like) for index, like in enumerate(call.out)]
@@ -238,6 +260,7 @@ def unbind(call: Call, x: Sharded, dim: int = 0) -> OpPlan | None:
 
 
 @rule(aten.slice_backward.default, aten.select_backward.default)
+@any_size
 def view_backward(call: Call, grad: Sharded, sizes: list[int], dim: int, *where: int) -> OpPlan:
     """Zeros, with the gradient written through the view."""
     func, selected = call.func, call.func is aten.select_backward.default

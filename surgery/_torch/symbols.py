@@ -1,0 +1,91 @@
+"""The private API of the symbols that ``torch.compile`` uses for sizes. Only for use while it traces."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import SymInt, Tensor
+from torch._guards import CompileContext, TracingContext
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from surgery._torch.compiler import TRACED_TYPES
+
+#: Tells the compiler of a relation between sizes, which it would otherwise not use.
+require: Callable[[Any], None] = torch._check
+#: Inside, operators on meta tensors take symbols.
+with_symbols: Callable[[], AbstractContextManager[Any]] = torch._C._EnablePythonDispatcher
+
+_EARLY = "surgery_fixed_early"
+#: By the graph's id.
+_late: dict[object, set[Any]] = {}
+
+
+def keep_size_apart(tensor: Tensor, dim: int) -> None:
+    """Under ``dynamic=True`` the compiler would take it to equal, for ever, any size that it equals now."""
+    if not torch._dynamo.config.assume_static_by_default and not isinstance(tensor, TRACED_TYPES):
+        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def shorten_arithmetic() -> None:
+    """Have the graph that is being recorded compute each size once, and none that is a constant.
+
+    Planning derives sizes from one another in chains of thousands of steps, which the recorder would follow
+    by recursion.
+    """
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    if (mode := get_proxy_mode()) is not None and "__sym_dispatch__" not in vars(mode):
+        vars(mode)["__sym_dispatch__"] = partial(_computed_once, mode.__sym_dispatch__, {})
+
+
+def _computed_once(
+    record: Any, known: dict[Any, SymInt], func: Any, types: Any, args: Any, kwargs: Any
+) -> Any:
+    args = tuple(int(x) if type(x) is SymInt and x.node.expr.is_number else x for x in args)
+    if type(result := func(*args, **kwargs)) is not SymInt:
+        return record(func, types, args, kwargs)
+    if (formula := result.node.expr).is_number:
+        return int(formula)
+    if formula not in known:
+        known[formula] = record(func, types, args, kwargs)
+    return known[formula]
+
+
+@contextmanager
+def sizes_stay_open(tensor: Tensor) -> Iterator[None]:
+    """Start the graph anew if, by the end of the block, a symbol has become a number too late.
+
+    The compiler runs a graph several times, and counts on the same sizes of its results being symbols. Only
+    the later runs include the backward pass, and ask for the layouts of the results.
+    """
+    from torch._dynamo.exc import TensorifyScalarRestartAnalysis
+
+    if (sizes := _sizes()) is not None and isinstance(tensor, FunctionalTensor):
+        vars(sizes).setdefault(_EARLY, _fixed(sizes))
+    yield
+    if sizes is not None and _EARLY in vars(sizes) and (late := _fixed(sizes) - vars(sizes)[_EARLY]):
+        _late.setdefault(CompileContext.current_compile_id(), set()).update(late)
+        raise TensorifyScalarRestartAnalysis  # the one kind of restart that a backend may ask for
+
+
+def fix_sizes_early() -> None:
+    """After such a restart, make numbers of those symbols at once."""
+    if (
+        (context := CompileContext.try_get()) is not None
+        and context.attempt
+        and (sizes := _sizes()) is not None
+    ):
+        for symbol in _late.get(context.compile_id, ()):
+            if symbol in sizes.var_to_range and symbol not in sizes.replacements:
+                sizes.evaluate_expr(symbol)
+
+
+def _sizes() -> Any:
+    context = TracingContext.try_get()
+    return context and context.fake_mode and context.fake_mode.shape_env
+
+
+def _fixed(sizes: Any) -> set[Any]:
+    return {symbol for symbol, value in sizes.replacements.items() if value.is_Integer}
