@@ -24,6 +24,7 @@ from harness import (
     run_for_memory,
     show_target,
     show_times,
+    then,
     with_passes,
 )
 from torch import Tensor, nn
@@ -35,6 +36,7 @@ MODELS = {
     "Wan": (AutoencoderKLWan, (1, 16, 2, 16, 26)),
     "Hunyuan": (AutoencoderKLHunyuanVideo, (1, 16, 2, 12, 16)),
 }
+COMPILED_LATENT = (1, 16, 2, 8, 26)
 TILED_LATENT = (1, 16, 2, 14, 26)
 TILE, TILE_STRIDE = 64, 56
 REWRITES = ("fold_upsample", "fold_padding", "chunk", "fast_conv")
@@ -100,6 +102,20 @@ def _race_sharded(options: Options, name: str) -> dict[str, list[float]]:
     share = latents.tensor_split(options.ranks, -1)[dist.get_rank()]
     control = Rival("control: untouched, each rank on its share", control=partial(decode, share))
     rivals = [UNTOUCHED, DISTVAE, with_passes("patch_conv3d"), with_passes("vae_fast"), control]
+    return race(vae, partial(decode, latents), rivals, options.repeats, partial(decode, corner(latents)))
+
+
+def compiled(options: Options) -> None:
+    times = run(_race_compiled, options)
+    show_times(f"Wan decode of {COMPILED_LATENT}, compiled decoder, {options.ranks} ranks", times)
+    eager, ours, *_ = times.values()
+    show_target("compiled patch_conv3d, speed against eager", ratio(eager, ours), least=1.0)
+
+
+def _race_compiled(options: Options) -> dict[str, list[float]]:
+    vae, latents = load(options, "Wan", COMPILED_LATENT)
+    sharded = with_passes("patch_conv3d")
+    rivals = [sharded, then(sharded, "compiled", lambda vae: vae.decoder.compile()), with_passes("vae_fast")]
     return race(vae, partial(decode, latents), rivals, options.repeats, partial(decode, corner(latents)))
 
 

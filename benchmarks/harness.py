@@ -57,6 +57,11 @@ def with_passes(*passes: str, **options: Any) -> Rival:
     return Rival(name, apply, tunes=not {"fast_conv", "vae_fast"}.isdisjoint(passes))
 
 
+def then(rival: Rival, name: str, step: Callable[[Any], object]) -> Rival:
+    """``rival`` with one more step, such as compiling. It warms up on the real input."""
+    return Rival(f"{rival.name}, {name}", lambda model: (rival.prepare(model), step(model)), tunes=True)
+
+
 def run(function: Callable[..., Any], options: Options, *args: Any, ranks: int | None = None) -> Any:
     """What ``function(options, *args)`` returns on the first of some new one-thread ranks."""
     with RankPool(ranks or options.ranks, device=options.device, timeout=3600) as pool:

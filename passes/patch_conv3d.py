@@ -75,6 +75,6 @@ class PatchConv3dPass(Pass):
                 f"dim={self.dim!r} puts the axis 'width' on a dim that has an axis of its own in {plan.mesh}"
             )
         group = replace(plan.mesh.group(*SPATIAL), level=max(len(grid) - 1, 0))
-        context = Context.of(plan, defers=True)
+        context = Context.of(plan, defers=True, grid=tuple(grid.items()) * (len(grid) > 1))
         dim = max(grid, default=spatial_dim(self.dim))
-        return Sharding(dim, group, context, tuple(grid.items()) * (len(grid) > 1)), group
+        return Sharding(dim, group, context, context.grid), group

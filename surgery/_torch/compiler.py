@@ -7,7 +7,7 @@ from functools import cache, partial, wraps
 from inspect import getattr_static
 from itertools import repeat
 from operator import attrgetter
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -66,9 +66,9 @@ class Flatten:
         self.method, self.only_if = method, only_if
 
     def __get__(self, tensor: Tensor | None, owner: type) -> Any:
-        if issubclass(owner, Capturable) and is_capturing():
+        if is_capturing() and issubclass(owner, Capturable):
             return lambda *_: (["blank"], None)
-        if self.method and (tensor is None or self.only_if(tensor)):
+        if self.method and (tensor is None or self.only_if is None or self.only_if(tensor)):
             return self.method.__get__(tensor, owner)
         if tensor is not None and is_tracing() and is_reading_bytecode():
             from torch._dynamo.exc import SkipFrame
@@ -150,7 +150,7 @@ def compiling_the_method(traced: Callable[..., Any] | None = None) -> Callable[[
             if (compiler := set_eval_frame(None)) is None:
                 return wrapper(self, method, *args, **kwargs)
             try:
-                return wrapper(self, partial(_under, compiler, method), *args, **kwargs)
+                return wrapper(self, partial(_under, compiler, _visible(method)), *args, **kwargs)
             finally:
                 set_eval_frame(compiler)
 
@@ -158,6 +158,16 @@ def compiling_the_method(traced: Callable[..., Any] | None = None) -> Callable[[
         return call
 
     return decorate
+
+
+def _visible(method: Callable[..., Any]) -> Callable[..., Any]:
+    """The compiler starts no graph in torch's own code, such as the ``forward`` of an ``nn.Sequential``."""
+    is_torchs = type(method) is MethodType and method.__module__.startswith("torch.nn.")
+    return partial(_call, method) if is_torchs and method.__self__._modules else method  # type: ignore[attr-defined]
+
+
+def _call(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return method(*args, **kwargs)
 
 
 def without_compiler(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -177,7 +187,7 @@ def _nothing() -> None:
 
 def has_compiled_part(model: torch.nn.Module) -> bool:
     """By ``module.compile()``, ``torch.compile(module)``, or ``torch.compile`` on a ``forward``."""
-    modules = modules_in([model])
+    modules = modules_in([model]) if "torch._dynamo" in sys.modules else []
     forwards = map(attrgetter("forward"), modules)
     is_wrapped = map(hasattr, forwards, repeat("_torchdynamo_orig_callable"))
     return any(map(attrgetter("_compiled_call_impl"), modules)) or any(is_wrapped)

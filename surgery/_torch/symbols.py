@@ -1,6 +1,6 @@
 """The private API of the symbols that ``torch.compile`` uses for sizes. Only for use while it traces."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -26,6 +26,13 @@ def keep_size_apart(tensor: Tensor, dim: int) -> None:
     """Under ``dynamic=True`` the compiler would take it to equal, for ever, any size that it equals now."""
     if not torch._dynamo.config.assume_static_by_default and not isinstance(tensor, TRACED_TYPES):
         torch._dynamo.maybe_mark_dynamic(tensor, dim)
+
+
+def is_unguarded(sizes: Iterable[Any]) -> bool:
+    """Whether they are those of an input's ``.grad``. No condition of a graph may involve these."""
+    symbols = [size.node for size in sizes if type(size) is SymInt]
+    sources = (node.shape_env.var_to_sources.get(node.expr, [None])[0] for node in symbols)
+    return any("member='grad'" in repr(source) for source in sources)
 
 
 def shorten_arithmetic() -> None:

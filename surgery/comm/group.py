@@ -41,10 +41,6 @@ class Role(Enum):
     STAGE = 7
 
 
-#: A compiled graph can hold the tensors of these. A pipeline's stages and micro-batches are run eagerly.
-COMPILED_ROLES = Role.POSITIONS, Role.WEIGHTS, Role.FEATURES, Role.BATCH
-
-
 @dataclass(frozen=True)
 class Group:
     """``ranks`` are global; ``rank`` is this process's index among them.
@@ -66,6 +62,11 @@ class Group:
     def takes_turns(self) -> bool:
         """Whether its members are this one rank at different times, which can't talk to each other."""
         return self.role is Role.MICROBATCH
+
+    @cached_property
+    def is_compiled(self) -> bool:
+        """Whether a compiled graph can hold its tensors. Stages and micro-batches are run eagerly."""
+        return self.role not in (Role.MICROBATCH, Role.STAGE)
 
     def with_role(self, role: Role) -> "Group":
         return replace(self, role=role, level=role.value)

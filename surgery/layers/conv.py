@@ -109,7 +109,7 @@ def _run_traced(conv: Any, forward: Callable[..., Any], /, *args: Any, **kwargs:
         if conv.sharding.group is not None and conv.sharding.group.size > 1:
             refuse_torch_export(type(conv).__name__)
         return forward(*args, **kwargs)
-    if AXIS not in open_regions() or conv.sharding.grid:
+    if AXIS not in open_regions():
         return NotImplemented
     sharding, ranks = conv.sharding, open_regions()[AXIS].group.ranks
     options = AXIS, sharding.dim, len(conv.kernel_size), id(sharding.context), ranks

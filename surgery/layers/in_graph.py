@@ -8,7 +8,7 @@ from torch import Tensor
 
 from surgery.sharding import region, stand_ins
 from surgery.sharding.context import Context
-from surgery.sharding.entry import shard_evenly, shard_image
+from surgery.sharding.entry import shard_evenly, shard_image, shard_on_grid
 from surgery.sharding.tracing import traced
 
 torch.compiler.allow_in_graph(stand_ins.pass_writes_on)
@@ -21,7 +21,10 @@ torch.compiler.allow_in_graph(stand_ins.pass_writes_on)
 def shard_image_in_graph(
     x: Tensor, axis: str, dim: int, spatial_dims: int, context: int, ranks: Sequence[int]
 ) -> Any:
-    return traced(shard_image, x, region.active_group(axis), dim, spatial_dims, Context.by_id[context])
+    own = Context.by_id[context]
+    if own.grid and len(ranks) > 1:
+        return traced(shard_on_grid, x, own.grid, spatial_dims, own)
+    return traced(shard_image, x, region.active_group(axis), dim, spatial_dims, own)
 
 
 @torch.compiler.allow_in_graph

@@ -72,7 +72,9 @@ class DeferMasks(IdleInGraph):
         first, outer = _thread.outermost, _thread.hooks
         _thread.outermost, _thread.hooks = first or self, saved_tensor_hooks() if self.is_on else _OFF
         try:
-            with _Starting() if first is None else nullcontext():
+            # The compiler can't take a lazy mask in, and traces less well through the mode.
+            starts = first is None and not (self.model is not None and has_compiled_part(self.model))
+            with _Starting() if starts else nullcontext():
                 result = method(*args, **kwargs)
         finally:
             _thread.outermost, _thread.hooks = first, outer
@@ -134,18 +136,7 @@ def _constant(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def _may_defer(sides: Sequence[int]) -> bool:
     if min(sides) < LEAST_SIDE or sides[0] * sides[1] < LEAST_PAIRS:
         return False
-    return (
-        _thread.hooks is saved_tensor_hooks()
-        and not is_tracing()
-        and not _is_for_the_engine()
-        and not _has_compiled_part()
-    )
-
-
-def _has_compiled_part() -> bool:
-    """The compiler can't take a lazy mask in."""
-    model = None if _thread.outermost is None else _thread.outermost.model
-    return model is not None and has_compiled_part(model)
+    return _thread.hooks is saved_tensor_hooks() and not is_tracing() and not _is_for_the_engine()
 
 
 def _is_for_the_engine() -> bool:

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from surgery._torch import without_torch_function
 from surgery._torch.compiler import compiling_the_method, only_inlined
-from surgery.comm.group import Role
+from surgery.comm.group import Group, Role
 from surgery.sharding.context import Context
 from surgery.sharding.entry import shard_evenly
 from surgery.sharding.region import Boundary, active_group, open_regions
 from surgery.sharding.stand_ins import call_with_stand_ins
-from surgery.sharding.subclass import Proxy, layouts_of
+from surgery.sharding.subclass import Proxy, ShardedTensor, layouts_of
 from surgery.sharding.tensor import full_tensor
 
 #: The region's name. Its group spans the mesh axes ``ring`` and ``ulysses``.
@@ -52,6 +52,9 @@ class ShardSequence:
         if AXIS not in open_regions():
             return self.boundary(partial(self, method), *args, **kwargs)
         group = open_regions()[AXIS].group
+        if args and self._is_in_place(args[0], group):  # as for all blocks but the first
+            self.context.entries.note()
+            return method(*args, **kwargs)
         with without_torch_function():  # it only asks for shapes
             x = self._hidden_states(args, kwargs) if group.size > 1 else None
             dim = 0 if x is None else self.dim % x.ndim
@@ -59,6 +62,12 @@ class ShardSequence:
         if x is None or (stand_in := shard_evenly(x, group, dim, self.context)) is x:
             return method(*args, **kwargs)
         return call_with_stand_ins(method, args, kwargs, [(x, stand_in)], self.boundary.owner)
+
+    def _is_in_place(self, x: Any, group: Group) -> bool:
+        if type(x) is not ShardedTensor or (spec := x.spec).context is not self.context:
+            return False
+        ndim, is_float = len(spec.geometry.shape), spec.geometry.dtype.is_floating_point
+        return spec.layout.group is group and is_float and ndim > 1 and -ndim <= self.dim < ndim
 
     def _hidden_states(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
         """None if there are none that can be sharded."""

@@ -12,6 +12,7 @@ from torch import nn
 from surgery._stack import callers
 from surgery._torch.compiler import is_tracing
 from surgery._torch.subclasses import guard_data_assignment
+from surgery.comm.group import Group
 from surgery.rewrite.plan import Plan
 from surgery.rewrite.replicated import Replicated
 from surgery.sharding.attention.grid import AttentionGrid
@@ -70,6 +71,8 @@ class Context:
     #: The context that sharded inputs are given, if not this one.
     for_inputs: "Context | None" = None
     replicated: Replicated | None = None
+    #: The spatial dims that its convolutions shard, each with its group, if there are several.
+    grid: tuple[tuple[int, Group], ...] = ()
 
     specs: WeakValueDictionary[Any, Any] = field(init=False, repr=False)
     plans: dict[Any, Any] = field(init=False, repr=False)

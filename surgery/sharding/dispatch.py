@@ -1,6 +1,7 @@
 """Where torch hands over an operation on a distributed tensor. A warm one looks its plan up and runs it."""
 
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -24,7 +25,6 @@ from surgery._torch.compiler import TRACED_TYPES, Flatten, is_tracing, uncompile
 from surgery._torch.higher_order import is_opaque
 from surgery._torch.subclasses import is_foreign_wrapper
 from surgery._tree import map_operands, map_result, operands
-from surgery.comm.group import COMPILED_ROLES
 from surgery.local.device import differentiates_composites
 from surgery.local.tuning import current_tuning
 from surgery.sharding import tracing
@@ -288,8 +288,12 @@ for _kind, _name, _member in [
     (ForeignView, "__torch_dispatch__", classmethod(_dispatch_on_viewed)),
     (ShardedTensor, "__torch_dispatch__", classmethod(__torch_dispatch__)),
     (PartialTensor, "__torch_dispatch__", classmethod(__torch_dispatch__)),
-    (ShardedTensor, "__tensor_flatten__", Flatten(tracing.flatten, lambda x: x.group.role in COMPILED_ROLES)),
-    (PartialTensor, "__tensor_flatten__", Flatten(tracing.flatten, lambda _: True)),
+    (
+        ShardedTensor,
+        "__tensor_flatten__",
+        Flatten(tracing.flatten, attrgetter("spec.placement.group.is_compiled")),
+    ),
+    (PartialTensor, "__tensor_flatten__", Flatten(tracing.flatten)),
     (PartialTensor, "taken", property(tracing.taken)),
     (DistributedTensor, "__tensor_unflatten__", staticmethod(tracing.unflatten)),
     (DistributedTensor, "__coerce_same_metadata_as_tangent__", tracing.as_tangent),

@@ -32,7 +32,7 @@ from surgery._torch.transforms import is_torch_exporting, refuse_torch_export
 from surgery._tree import find, operands, replace
 from surgery.comm.consistency import consistency_check
 from surgery.comm.dtensor import is_dtensor
-from surgery.comm.group import COMPILED_ROLES, Group
+from surgery.comm.group import Group
 from surgery.comm.redistribute import tracks_grad
 from surgery.sharding.context import Context
 from surgery.sharding.copies import Copies
@@ -310,7 +310,7 @@ class Boundary:
 
     @compiling_the_method(_traced)
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if self.group.role not in COMPILED_ROLES:  # the compiler would break its graph at each operation
+        if not self.group.is_compiled:  # the compiler would break its graph at each operation
             method = without_compiler(method)
         if self.axis in open_regions():
             return method(*args, **kwargs)

@@ -42,7 +42,7 @@ _ATOMS = frozenset(
 )
 _PLAIN = frozenset({Tensor, nn.Parameter})
 
-_observers: list[Callable[[Runner, Runner], None]] = []
+_observers: list[Callable[[Any, Any], None]] = []
 
 
 def describe(
@@ -102,7 +102,7 @@ def cached(context: Context, key: tuple[Any, ...], make: Callable[..., T], *args
     """The runner, or other outcome of planning, for ``key``. It is ``make(*args)``."""
     plans = context.plans
     try:
-        runner: Any = plans.get(key)
+        runner: T | None = plans.get(key)
     except TypeError:
         return make(*args)
     if runner is None:
@@ -111,7 +111,7 @@ def cached(context: Context, key: tuple[Any, ...], make: Callable[..., T], *args
         runner = plans[key] = make(*args)
     elif _observers:
         _observers[-1](runner, make(*args))
-    return runner  # type: ignore[no-any-return]
+    return runner
 
 
 @contextmanager

@@ -137,6 +137,8 @@ class ShardedTensor(DistributedTensor):
 
     local: Tensor = _WrittenOut()  # type: ignore[assignment]
     lazy_shard: LazyShard | None = None
+    #: Whether it has gone into a compiled graph or come out of one.
+    has_crossed = False
 
     def __new__(cls, moved: Tensor, *, requires_grad: bool) -> Any:
         """For offloading, which calls ``type(weight)(moved, requires_grad=)``. See ``attach``."""

@@ -20,6 +20,7 @@ from surgery._torch.compiler import coerce_plain_gradients, is_reading_bytecode,
 from surgery._torch.higher_order import is_opaque
 from surgery._torch.symbols import (
     fix_sizes_early,
+    is_unguarded,
     keep_size_apart,
     require,
     shorten_arithmetic,
@@ -38,13 +39,16 @@ from surgery.sharding.tensor import from_shard, full_tensor, local_shard, total_
 
 def flatten(x: Any) -> tuple[list[str], Outline | None]:
     """The compiler's guards call this twice for each distributed input of each call."""
-    if is_tracing() or type(x.spec) is OpenSpec:
+    spec, memory = x.spec, x.memory
+    if is_tracing() or type(spec) is OpenSpec:
         return _flatten_traced(x)
+    outline = spec.outlines.get((memory.writes > 0, memory.is_copied)) or _outline(x)
     if type(x) is PartialTensor:
-        return ["taken"], _outline(x)
-    if PARAMETER_FLAG not in x.__dict__:
-        _memory_at(x.local, x.memory)
-    return ["local"], _outline(x)
+        return ["taken"], outline
+    if not x.has_crossed:
+        _memory_at(x.local, memory)
+        x.has_crossed = True
+    return ["local"], outline
 
 
 def _flatten_traced(x: Any) -> tuple[list[str], Outline | None]:
@@ -75,10 +79,12 @@ def unflatten(inner: dict[str, Tensor], outline: Outline | None, shape: Any, str
     memory.writes, memory.is_copied = int(outline.written), outline.is_copied
     if is_tracing():
         shorten_arithmetic()
-        spec = outline.spec(simplified(shape), simplified(stride), held.dtype, held.device)
+        form: Any = shape, stride, held.shape
+        shape, stride, own = numbers(form) if is_unguarded([*shape, *held.shape]) else simplified(form)
+        spec = outline.spec(shape, stride, held.dtype, held.device)
         memory.frozen = True
         coerce_plain_gradients(as_tangent)
-        for size, planned in zip(held.shape, spec.local_shape if "local" in inner else shape):
+        for size, planned in zip(own, spec.local_shape if "local" in inner else shape):
             require(size == planned)
     else:
         form = tuple(shape), tuple(stride), held.dtype, held.device
@@ -89,7 +95,9 @@ def unflatten(inner: dict[str, Tensor], outline: Outline | None, shape: Any, str
         return pending
     if not memory.frozen and (earlier := _memory_at(held, memory)) is not memory:
         memory, earlier.unlinked = earlier, True
-    return attach(held, spec, memory)
+    tensor = attach(held, spec, memory)
+    tensor.has_crossed = True
+    return tensor
 
 
 def taken(x: PartialTensor) -> Tensor:

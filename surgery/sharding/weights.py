@@ -18,7 +18,7 @@ from surgery.sharding.plan import SUBSTITUTES
 from surgery.sharding.subclass import ForeignView, ShardedTensor, layouts_of
 from surgery.sharding.tensor import distribute, from_shard, full_tensor, map_local, unshard
 
-_ENGINE_ATTRIBUTES = ("local", "spec", "memory", PARAMETER_FLAG)
+_ENGINE_ATTRIBUTES = ("local", "spec", "memory", "has_crossed", PARAMETER_FLAG)
 
 
 @dataclass(eq=False)
