@@ -1,8 +1,9 @@
-"""The private API of the symbols that ``torch.compile`` uses for sizes. Only for use while it traces."""
+"""The private API of the symbols that ``torch.compile`` uses for sizes."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,12 +21,46 @@ with_symbols: Callable[[], AbstractContextManager[Any]] = torch._C._EnablePython
 _EARLY = "surgery_fixed_early"
 #: By the graph's id.
 _late: dict[object, set[Any]] = {}
+_traced = SimpleNamespace(has_symbols=False)
 
 
-def keep_size_apart(tensor: Tensor, dim: int) -> None:
-    """Under ``dynamic=True`` the compiler would take it to equal, for ever, any size that it equals now."""
-    if not torch._dynamo.config.assume_static_by_default and not isinstance(tensor, TRACED_TYPES):
-        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+def takes_symbols() -> bool:
+    """Whether ``dynamic=True`` was given. Otherwise each shape gets its own graph, on all ranks alike."""
+    return not torch._dynamo.config.assume_static_by_default
+
+
+def mark_sizes(whole: Tensor, local: Tensor, dim: int | None) -> None:
+    """For a sharded input and its shard, of which ``dim`` is to be left open if any is."""
+    if isinstance(local, TRACED_TYPES):
+        return
+    if dim is not None and takes_symbols():  # or it would be taken to equal any size that it now equals
+        torch._dynamo.maybe_mark_dynamic(local, dim)
+    elif not takes_symbols():
+        for tensor in whole, local:
+            tensor._dynamo_static_indices = set(range(tensor.ndim))  # type: ignore[attr-defined]
+
+
+def without_fallback() -> AbstractContextManager[Any]:
+    """Inside, no graph gives way to eager code for being compiled too often, once any has open sizes.
+
+    A rank's own sizes can then cost it a graph more than the others, and eager code has other collectives.
+    """
+    if not _traced.has_symbols:
+        return nullcontext()
+    config = torch._dynamo.config
+    limit = max(config.recompile_limit, config.accumulated_recompile_limit)
+    patch: AbstractContextManager[Any] = config.patch(recompile_limit=limit, fail_on_recompile_limit_hit=True)
+    return patch
+
+
+def put_in_graph(sizes: Iterable[Any]) -> None:
+    """Compute these now. Later the compiler might derive a forward result's size from a gradient's."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    _traced.has_symbols = True
+    if (mode := get_proxy_mode()) is not None:
+        for size in sizes:
+            _forced(size, mode)
 
 
 def is_unguarded(sizes: Iterable[Any]) -> bool:
@@ -44,20 +79,31 @@ def shorten_arithmetic() -> None:
     from torch.fx.experimental.proxy_tensor import get_proxy_mode
 
     if (mode := get_proxy_mode()) is not None and "__sym_dispatch__" not in vars(mode):
-        vars(mode)["__sym_dispatch__"] = partial(_computed_once, mode.__sym_dispatch__, {})
+        vars(mode)["__sym_dispatch__"] = partial(_computed_once, mode, mode.__sym_dispatch__, {})
 
 
 def _computed_once(
-    record: Any, known: dict[Any, SymInt], func: Any, types: Any, args: Any, kwargs: Any
+    mode: Any, record: Any, known: dict[Any, SymInt], func: Any, types: Any, args: Any, kwargs: Any
 ) -> Any:
     args = tuple(int(x) if type(x) is SymInt and x.node.expr.is_number else x for x in args)
     if type(result := func(*args, **kwargs)) is not SymInt:
         return record(func, types, args, kwargs)
     if (formula := result.node.expr).is_number:
         return int(formula)
+    for size in args:  # as in ``size - 0``, where the recorder might derive it from the result
+        if type(size) is SymInt and size.node.expr == formula:
+            return size
     if formula not in known:
-        known[formula] = record(func, types, args, kwargs)
+        known[formula] = _forced(record(func, types, args, kwargs), mode)
     return known[formula]
+
+
+def _forced(size: Any, mode: Any) -> Any:
+    from torch.fx.experimental.proxy_tensor import get_proxy_slot
+
+    if type(size) is SymInt and not size.node.expr.is_number:
+        get_proxy_slot(size, mode.tracer).force()
+    return size
 
 
 @contextmanager

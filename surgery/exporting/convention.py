@@ -221,4 +221,9 @@ def _as_recorded(tensor: Tensor, recorded: Input) -> Tensor:
     shape, stride, *_ = recorded.geometry
     if tensor.stride() == stride and not (tensor.storage_offset() or tensor.is_conj() or tensor.is_neg()):
         return tensor
+    if recorded.is_written and any(n > 1 and a != b for n, a, b in zip(shape, tensor.stride(), stride)):
+        raise ValueError(  # with others, a step such as ``contiguous`` might have made a copy first
+            f"the model writes to {recorded.name}, so it needs the example's strides {stride}, "
+            f"not {tensor.stride()}"
+        )
     return tensor.new_empty_strided(shape, stride).copy_(tensor)

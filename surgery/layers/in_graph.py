@@ -23,11 +23,11 @@ def shard_image_in_graph(
 ) -> Any:
     own = Context.by_id[context]
     if own.grid and len(ranks) > 1:
-        return traced(shard_on_grid, x, own.grid, spatial_dims, own)
-    return traced(shard_image, x, region.active_group(axis), dim, spatial_dims, own)
+        return traced(shard_on_grid, None, x, own.grid, spatial_dims, own)
+    return traced(shard_image, None, x, region.active_group(axis), dim, spatial_dims, own)
 
 
 @torch.compiler.allow_in_graph
 def shard_evenly_in_graph(x: Tensor, axis: str, dim: int, context: int, ranks: Sequence[int]) -> Any:
     Context.by_id[context].entries.note()
-    return traced(shard_evenly, x, region.active_group(axis), dim, Context.by_id[context])
+    return traced(shard_evenly, None, x, region.active_group(axis), dim, Context.by_id[context])

@@ -79,8 +79,7 @@ def __torch_function__(
         if any(map(has_foreign_class, types)):
             return call_foreign(_call_with_rules, func, types, args, kwargs)
     if is_tracing() and not is_traced:
-        args, kwargs = tracing.prepared(func, args, kwargs)
-        return tracing.traced(partial(_call_traced, func), *args, **kwargs)
+        return tracing.traced(partial(_call_traced, func), func, *args, **kwargs)
     if func in SUBSTITUTES:
         return SUBSTITUTES[func](*args, **kwargs)
     with without_torch_function():

@@ -28,6 +28,7 @@ from surgery._torch import (
 from surgery._torch.bulk import modules_in, slots_of
 from surgery._torch.compiler import compiling_the_method, share_graphs_between_stand_ins, without_compiler
 from surgery._torch.subclasses import is_foreign, is_foreign_wrapper
+from surgery._torch.symbols import without_fallback
 from surgery._torch.transforms import is_torch_exporting, refuse_torch_export
 from surgery._tree import find, operands, replace
 from surgery.comm.consistency import consistency_check
@@ -221,7 +222,7 @@ def run_in_region(
                 take_over(x, group.role, context.for_inputs or context)
     # A backward pass inside the call stays on this thread, where what it recomputes finds the region open.
     same_thread = torch.autograd.set_multithreading_enabled(False)
-    with same_thread, region(axis, group, context), pending_sums(), Scope() as scope:
+    with same_thread, without_fallback(), region(axis, group, context), pending_sums(), Scope() as scope:
         leave = Exit(axis, group, owner, inputs if torch.is_grad_enabled() else ())
         result = method(*args, **kwargs)
     number, outlasted = scope.number, ref(scope)

@@ -12,6 +12,7 @@ from torch import Tensor
 from surgery._meta import Geometry, dense_like, dense_strides, stride_order
 from surgery._symbols import simplified
 from surgery._torch import wrapper_arguments
+from surgery._torch.symbols import put_in_graph
 from surgery.comm.group import Role
 from surgery.local.lazy import LazyView
 from surgery.sharding.context import Context
@@ -201,4 +202,5 @@ class OpenSpec(Spec):
     def wrapper_arguments(self) -> tuple[Any, ...]:
         """The compiler counts the symbols among them, so none may be a number in disguise."""
         shape, stride, offset, dtype = self.geometry
+        put_in_graph([*shape, *stride])
         return shape, stride, offset, None, dtype, torch.strided, self.device

@@ -1,7 +1,7 @@
 """Distributed tensors under ``torch.compile``.
 
-The compiler runs the rules on fake shards, and records this rank's operations and collectives. Sizes that it
-has left open stay so, until they meet a rule that is not marked ``any_size``.
+The compiler runs the rules on fake shards, and records this rank's operations and collectives. Under
+``dynamic=True`` sizes stay open, until they meet a rule that is not marked ``any_size``.
 
 A graph keeps no ``Memory`` up to date. So it is not allowed to write to the sharded tensors that it is
 given, and the views that it hands out find their memory again by the storage of their shards.
@@ -21,10 +21,11 @@ from surgery._torch.higher_order import is_opaque
 from surgery._torch.symbols import (
     fix_sizes_early,
     is_unguarded,
-    keep_size_apart,
+    mark_sizes,
     require,
     shorten_arithmetic,
     sizes_stay_open,
+    takes_symbols,
 )
 from surgery._tree import map_operands, operands
 from surgery.sharding.memory import Memory
@@ -53,8 +54,8 @@ def flatten(x: Any) -> tuple[list[str], Outline | None]:
 
 def _flatten_traced(x: Any) -> tuple[list[str], Outline | None]:
     name = "taken" if type(x) is PartialTensor else "local"
-    if name == "local" and PARAMETER_FLAG not in x.__dict__:
-        keep_size_apart(x.local, x.spec.layout.dim)
+    is_activation = name == "local" and PARAMETER_FLAG not in x.__dict__
+    mark_sizes(x, getattr(x, name), x.spec.layout.dim if is_activation else None)
     if type(x.spec) is OpenSpec and is_reading_bytecode():
         return [name], None  # it asks about each intermediate result, whose sizes an outline might fix
     held: Any = x
@@ -80,7 +81,8 @@ def unflatten(inner: dict[str, Tensor], outline: Outline | None, shape: Any, str
     if is_tracing():
         shorten_arithmetic()
         form: Any = shape, stride, held.shape
-        shape, stride, own = numbers(form) if is_unguarded([*shape, *held.shape]) else simplified(form)
+        is_fixed = not takes_symbols() or is_unguarded([*shape, *held.shape])
+        shape, stride, own = numbers(form) if is_fixed else simplified(form)
         spec = outline.spec(shape, stride, held.dtype, held.device)
         memory.frozen = True
         coerce_plain_gradients(as_tangent)
@@ -130,7 +132,7 @@ def prepared(
 ) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """The arguments of a call, with numbers in place of the symbols that its rule can't take."""
     shorten_arithmetic()
-    if RULES[func] in ANY_SIZE if func in RULES else not is_opaque(func):
+    if takes_symbols() and (RULES[func] in ANY_SIZE if func in RULES else not is_opaque(func)):
         return simplified(args), simplified(kwargs)
     return map_operands(_with_numbers, numbers(args), numbers(kwargs))
 
@@ -142,10 +144,13 @@ def _with_numbers(x: Tensor) -> Tensor:
     return x if all(type(size) is int for size in x.shape) else x.view(numbers(x.shape))
 
 
-def traced(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call ``function`` as one node of the graph that the compiler has read from the model's code."""
-    shorten_arithmetic()
+def traced(function: Callable[..., Any], func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Call ``function`` as one node of the graph that the compiler has read from the model's code.
+
+    It carries out the operation ``func``, if any.
+    """
     fix_sizes_early()
+    args, kwargs = prepared(func, args, kwargs)
     result = function(*args, **kwargs)
     if any(isinstance(x, ReplicaView) for x in operands((result,), {})):
         refuse_to_trace("this view of a sharded tensor needs a replica")

@@ -15,6 +15,7 @@ from torch import nn
 from torch._dynamo import graph_break
 from torch._dynamo.backends.common import aot_autograd
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.utils import counters
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.utils.checkpoint import checkpoint
 
@@ -121,19 +122,32 @@ def test_one_graph_serves_sequences_of_any_length(name):
     model, reference, make = combined([name])
     compare(model, reference, make(7), backward=True)
     backend, graphs = recorded_graphs()
-    model.blocks[1].compile(backend=backend, fullgraph=True, dynamic=True)
+    (model if name == "ulysses" else model.blocks[1]).compile(backend=backend, fullgraph=True, dynamic=True)
     for size in 37, 50, 63:
         compare(model, reference, make(size), backward=name == "ulysses")
     assert_same_gradients(model, reference)
     assert len(graphs) == 1 + (name == "ulysses")
 
 
-def test_a_convolution_ties_its_graph_to_one_shape():
-    model, reference, make = combined(["patch_conv3d"])
-    graphs = compile_modules([model.blocks[1]], fullgraph=True)
+@pytest.mark.parametrize(("name", "dynamic"), [("ulysses", None), ("patch_conv3d", True)])
+def test_a_graph_for_each_shape_by_default_and_for_a_convolution(name, dynamic):
+    model, reference, make = combined([name])
+    graphs = compile_modules([model], "eager", fullgraph=True, dynamic=dynamic)
     for size in 7, 9, 7, 9:
         compare(model, reference, make(size))
     assert graphs.frame_count == 2
+
+
+def test_no_rank_falls_back_to_eager_code_alone():
+    """At the first length only the second rank has a single token, which costs it a graph."""
+    model = compiled(lambda x: x[..., 1:] - x[..., :-1], dynamic=True)
+    inputs = [torch.randn(1, 4, 2, 3, size) for size in (3, 4, 3)]
+    expected = [model(x) for x in inputs]
+    apply_passes(model, ["patch_conv3d"])
+    with torch._dynamo.config.patch(recompile_limit=1), torch.no_grad():
+        for x, wanted in zip(inputs, expected):
+            assert_same(model(x), wanted)
+    assert counters["stats"]["unique_graphs"] >= 2
 
 
 def test_a_size_that_only_the_layout_of_a_result_fixes():
@@ -226,6 +240,7 @@ def compiled(function, *modules, **options):
     forward = torch.compile(lambda x, *more: function(x, *more), backend="aot_eager", **options)
     model.function = lambda x, *more: (function if type(x) is torch.Tensor else forward)(x, *more)
     torch.compiler.reset()
+    counters.clear()
     return model
 
 

@@ -142,12 +142,14 @@ def test_other_strides_and_writes_to_inputs():
     graph = surgery.export(model, (torch.randn(3, 4), example := torch.zeros(3, 4)))
     assert not example.any()
     x = torch.randn(4, 3).t()
-    for z in torch.zeros(4, 3).t(), torch.zeros(5, 4)[2:], torch.zeros(3, 4):
+    for z in torch.zeros(5, 4)[2:], torch.zeros(3, 4):
         assert_same(graph(x, z), inferred(model, x, torch.zeros(3, 4)))
         assert z.eq(1).all()
         assert z._version
     with pytest.raises(ValueError, match="shares its memory"):
         graph(x, x)
+    with pytest.raises(ValueError, match="needs the example's strides"):
+        graph(x, torch.zeros(4, 3).t())
 
 
 def filled(m, y):

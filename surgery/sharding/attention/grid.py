@@ -71,8 +71,10 @@ def _tokens(rows: Rows, position: int, held: _Held, causal: bool) -> Spans:
     if causal and len(rows) > 1:
         # Late queries see more keys than early ones, so a row takes a stretch from each end.
         # The stretches end where even shards do, or in their middles.
-        shards = even_intervals((0, sum(map(total_length, held))), len(held))
-        cuts = [*(cut for start, stop in shards for cut in (start, (start + stop + 1) // 2)), shards[-1][1]]
+        total, ranks = sum(map(total_length, held)), len(held)
+        starts = [start for start, _ in even_intervals((0, total), ranks)]
+        halves = [(total + 2 * ranks - 1 - rank) // (2 * ranks) for rank in range(ranks)]
+        cuts = [*(cut for start, half in zip(starts, halves) for cut in (start, start + half)), total]
         stretches = list(pairwise(cuts[:: len(rows[position])]))
         return merged([stretches[position], stretches[-1 - position]])
     return merged(span for rank in rows[position] for span in held[rank])
