@@ -19,7 +19,7 @@ __all__ = ["tree_flatten", "tree_unflatten"]
 def is_capturing() -> bool:
     """Whether this thread is inside such an eager call."""
     state = getattr(sys.modules.get("torch._higher_order_ops.utils"), "_hop_compile_tls", None)
-    return bool(getattr(state, "in_hop_compile", False))
+    return state is not None and state.__dict__.get("in_hop_compile", False)
 
 
 def is_opaque(func: Any) -> bool:

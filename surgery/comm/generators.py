@@ -42,9 +42,11 @@ class KeptGenerators:
         self._found: dict[str, Any] = {}
 
     def of(self, modules: Sequence[nn.Module]) -> dict[str, Any]:
-        values = list(chain.from_iterable(map(dict.values, map(vars, modules))))
-        kinds = set(filter(is_generator, set(map(type, values))))
-        direct = compress(values, map(kinds.__contains__, map(type, values))) if kinds else ()
+        def values() -> Iterator[Any]:
+            return chain.from_iterable(map(dict.values, map(vars, modules)))
+
+        kinds = set(filter(is_generator, set(map(type, values()))))
+        direct = compress(values(), map(kinds.__contains__, map(type, values()))) if kinds else ()
         if modules and (key := (len(modules), *map(id, direct))) != self._key:
             self._key, self._found = key, _generators_in(modules[0])
         return self._found

@@ -52,7 +52,8 @@ class ShardSequence:
         if AXIS not in open_regions():
             return self.boundary(partial(self, method), *args, **kwargs)
         group = open_regions()[AXIS].group
-        if args and self._is_in_place(args[0], group):  # as for all blocks but the first
+        first = args[0] if args else kwargs.get(self.parameters[0]) if self.parameters else None
+        if self._is_in_place(first, group):  # as for all blocks but the first
             self.context.entries.note()
             return method(*args, **kwargs)
         with without_torch_function():  # it only asks for shapes

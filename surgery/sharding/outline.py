@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from operator import eq
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
+from weakref import ref
 
 import torch
 
@@ -13,6 +14,7 @@ from surgery._symbols import numbers, surely
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
 from surgery.sharding.layout import Layout, Partial
+from surgery.sharding.signature import cached
 from surgery.sharding.spec import Inner, Spec
 
 # A model that unfolds its tokens into patches of these sizes leaves bounds at their multiples.
@@ -61,18 +63,19 @@ class Outline:
         level = _level(spec.placement, spec.context, spec.inner, spec.geometry.shape)
         return Outline(level, numbers(spec.geometry.offset), spec.stepped, written, is_copied)
 
-    @property
-    def context(self) -> Context:
-        return _context(self.level)
-
     def spec(
         self, shape: Sequence[int], stride: Sequence[int], dtype: torch.dtype, device: torch.device
     ) -> Spec:
         geometry = Geometry(torch.Size(shape), tuple(stride), self.offset, dtype)
         return Spec.of(geometry, device, *_restored(self.level, shape), stepped=self.stepped)
 
-    def __hash__(self) -> int:
-        return id(self)  # it is only a quick key for the graph's results
+    def kept_spec(self, *form: Any) -> Spec:
+        """``spec``, for a graph's result. The context keeps it, and the latest is found at once."""
+        latest, found = self.__dict__.get("latest", (None, None))
+        if latest != form or (spec := found()) is None:
+            spec = cached(_context(self.level), (self, *form), self.spec, *form)
+            self.__dict__["latest"] = form, ref(spec)
+        return cast(Spec, spec)
 
     def __deepcopy__(self, memo: Any) -> "Outline":
         return self

@@ -32,8 +32,7 @@ from surgery.sharding.memory import Memory
 from surgery.sharding.outline import Outline, with_numbers
 from surgery.sharding.plan import ANY_SIZE, RULES
 from surgery.sharding.replica import ReplicaView
-from surgery.sharding.signature import cached
-from surgery.sharding.spec import OpenSpec
+from surgery.sharding.spec import OpenSpec, Spec
 from surgery.sharding.subclass import DistributedTensor, PartialTensor, ShardedTensor, attach, new_tensor
 from surgery.sharding.tensor import from_shard, full_tensor, local_shard, total_of
 
@@ -73,24 +72,16 @@ def _outline(x: DistributedTensor) -> Outline:
 
 
 def unflatten(inner: dict[str, Tensor], outline: Outline | None, shape: Any, stride: Any) -> Tensor:
+    """The compiler calls this for each distributed result of each call."""
     if outline is None:
         return inner["blank"].new_empty_strided(shape, stride)
     (held,) = inner.values()
     memory = Memory()
-    memory.writes, memory.is_copied = int(outline.written), outline.is_copied
+    memory.writes, memory.is_copied = outline.written, outline.is_copied
     if is_tracing():
-        shorten_arithmetic()
-        form: Any = shape, stride, held.shape
-        is_fixed = not takes_symbols() or is_unguarded([*shape, *held.shape])
-        shape, stride, own = numbers(form) if is_fixed else simplified(form)
-        spec = outline.spec(shape, stride, held.dtype, held.device)
-        memory.frozen = True
-        coerce_plain_gradients(as_tangent)
-        for size, planned in zip(own, spec.local_shape if "local" in inner else shape):
-            require(size == planned)
+        spec, memory.frozen = _traced_spec(outline, shape, stride, held, "local" in inner), True
     else:
-        form = tuple(shape), tuple(stride), held.dtype, held.device
-        spec = cached(outline.context, (outline, form), outline.spec, *form)
+        spec = outline.kept_spec(tuple(shape), tuple(stride), held.dtype, held.device)
     if "taken" in inner:
         pending = new_tensor(PartialTensor, spec, memory)
         pending.term, pending.total = None, held
@@ -100,6 +91,17 @@ def unflatten(inner: dict[str, Tensor], outline: Outline | None, shape: Any, str
     tensor = attach(held, spec, memory)
     tensor.has_crossed = True
     return tensor
+
+
+def _traced_spec(outline: Outline, shape: Any, stride: Any, held: Tensor, is_sharded: bool) -> Spec:
+    shorten_arithmetic()
+    coerce_plain_gradients(as_tangent)
+    is_fixed = not takes_symbols() or is_unguarded([*shape, *held.shape])
+    shape, stride, own = (numbers if is_fixed else simplified)((shape, stride, held.shape))
+    spec = outline.spec(shape, stride, held.dtype, held.device)
+    for size, planned in zip(own, spec.local_shape if is_sharded else shape):
+        require(size == planned)
+    return spec
 
 
 def taken(x: PartialTensor) -> Tensor:
