@@ -10,6 +10,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from surgery._torch.symbols import simplest
+
 T = TypeVar("T")
 
 _SYMBOLS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
@@ -17,14 +19,12 @@ _SYMBOLS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.Sy
 
 def numbers(value: Any) -> Any:
     """``value`` with numbers in place of the compiler's symbols. That ties its graph to these numbers."""
-    return _substituted(value, lambda _: True)
+    return _substituted(value, _number)
 
 
 def simplified(value: Any) -> Any:
     """As ``numbers``, but sizes that are still open stay so."""
-    from torch.fx.experimental.symbolic_shapes import is_concrete_int
-
-    return _substituted(value, lambda symbol: type(symbol) is not torch.SymInt or is_concrete_int(symbol))
+    return _substituted(value, lambda x: simplest(x) if type(x) is torch.SymInt else _number(x))
 
 
 def surely(condition: Any) -> bool:
@@ -55,13 +55,17 @@ def remembered(size: int) -> Callable[[Callable[..., T]], Callable[..., T]]:
     return decorate
 
 
-def _substituted(value: Any, is_wanted: Callable[[Any], bool]) -> Any:
-    if kind := _SYMBOLS.get(type(value)):
-        return kind(value) if is_wanted(value) else value
+def _number(symbol: Any) -> Any:
+    return _SYMBOLS[type(symbol)](symbol)
+
+
+def _substituted(value: Any, function: Callable[[Any], Any]) -> Any:
+    if type(value) in _SYMBOLS:
+        return function(value)
     if type(value) in (list, tuple, torch.Size):
-        return type(value)([_substituted(item, is_wanted) for item in value])
+        return type(value)([_substituted(item, function) for item in value])
     if type(value) is dict:
-        return {name: _substituted(item, is_wanted) for name, item in value.items()}
+        return {name: _substituted(item, function) for name, item in value.items()}
     if type(value) is slice:
-        return slice(*_substituted((value.start, value.stop, value.step), is_wanted))
+        return slice(*_substituted((value.start, value.stop, value.step), function))
     return value

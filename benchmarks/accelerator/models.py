@@ -128,6 +128,13 @@ def masked_attention(_: bool) -> Workload:
     return Workload(model, model[-1], {"input": torch.randn(1, 1100, 32)})
 
 
+def normalised_convolution(_: bool) -> Workload:
+    norm = nn.BatchNorm3d(8)
+    nn.init.normal_(norm.running_mean)
+    model = nn.Sequential(nn.Conv3d(4, 8, 3), norm, nn.SiLU(), nn.Conv3d(8, 4, 1))
+    return Workload(model, model[-1], {"input": torch.randn(1, 4, 4, 8, 12)})
+
+
 def _convolutions(channels: int, size: tuple[int, ...], full_size: bool) -> Workload:
     """Two in a row, so that the layout is kept between them."""
     channels, size = (channels, size) if full_size else (channels // 4, (4, 16, 24))
@@ -154,4 +161,5 @@ NAMES = {
     flux_step: "Flux step",
     wan_blocks: "Wan blocks",
     spelled_out_attention: "attention by hand",
+    normalised_convolution: "a convolution and a batch norm",
 }

@@ -29,6 +29,29 @@ def takes_symbols() -> bool:
     return not torch._dynamo.config.assume_static_by_default
 
 
+def simplest(size: SymInt) -> SymInt | int:
+    """The number, if it has become one. Or else the size without the ``max(1, n)`` that strides have in them.
+
+    A tensor that is empty gets a graph of its own anyway, and torch 2.11 can't record such a formula.
+    """
+    from torch.utils._sympy.functions import Max
+
+    node, formula = size.node, size.node.expr
+    for maximum in formula.atoms(Max):
+        if (
+            len(maximum.args) == 2
+            and maximum.args[0] == 1
+            and node.shape_env.evaluate_expr(maximum.args[1] >= 1)
+        ):
+            formula = formula.xreplace({maximum: maximum.args[1]})
+    if formula.is_number:
+        return int(formula)
+    simpler: SymInt = (
+        size if formula == node.expr else node.shape_env.create_symintnode(formula, hint=node.hint)
+    )
+    return simpler
+
+
 def mark_sizes(whole: Tensor, local: Tensor, dim: int | None) -> None:
     """For a sharded input and its shard, of which ``dim`` is to be left open if any is."""
     if isinstance(local, TRACED_TYPES):
@@ -85,7 +108,7 @@ def shorten_arithmetic() -> None:
 def _computed_once(
     mode: Any, record: Any, known: dict[Any, SymInt], func: Any, types: Any, args: Any, kwargs: Any
 ) -> Any:
-    args = tuple(int(x) if type(x) is SymInt and x.node.expr.is_number else x for x in args)
+    args = tuple(simplest(x) if type(x) is SymInt else x for x in args)
     if type(result := func(*args, **kwargs)) is not SymInt:
         return record(func, types, args, kwargs)
     if (formula := result.node.expr).is_number:

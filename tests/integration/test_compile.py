@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from examples import Residual, compare, example, example_input
 from surgery import apply_passes
+from surgery.sharding.subclass import PartialTensor
 
 pytestmark = pytest.mark.ranks(2)
 
@@ -106,6 +107,23 @@ def test_tensor_parallel_chooses_its_layouts_before_it_is_compiled():
     (graph,) = [graph for graph in graphs if collectives(graph)]
     assert collectives(graph).keys() == {"all_reduce", "all_gather_into_tensor"}
     assert collectives(graph)["all_reduce"] == 3  # two row layers, and the norm across the heads
+
+
+class Squared(nn.Module):
+    def forward(self, x):
+        return x * x
+
+
+def test_a_graph_that_is_given_a_pending_sum():
+    model, reference = twins(nn.Sequential(nn.Linear(5, 8), nn.Linear(8, 6), Squared()))
+    kinds = set()
+    model[1].register_forward_hook(lambda *call: kinds.add(type(call[-1])))
+    apply_passes(model, ["tensor_parallel"])
+    compile_modules([model[2]], fullgraph=True)
+    for backward in True, True, False:
+        compare(model, reference, torch.randn(3, 5), backward)
+    assert kinds == {PartialTensor}
+    assert_same_gradients(model, reference)
 
 
 def test_a_fully_sharded_weight_is_gathered_again_and_its_gradient_scattered():
