@@ -1,5 +1,7 @@
 """The private API of the symbols that ``torch.compile`` uses for sizes."""
 
+import math
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -7,10 +9,11 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch import SymInt, Tensor
+from torch import SymInt, Tensor, fx
 from torch._guards import CompileContext, TracingContext
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from surgery._torch import without_dispatch_modes
 from surgery._torch.compiler import TRACED_TYPES
 
 #: Tells the compiler of a relation between sizes, which it would otherwise not use.
@@ -103,6 +106,17 @@ def shorten_arithmetic() -> None:
 
     if (mode := get_proxy_mode()) is not None and "__sym_dispatch__" not in vars(mode):
         vars(mode)["__sym_dispatch__"] = partial(_computed_once, mode, mode.__sym_dispatch__, {})
+        vars(mode.tracer)["create_node"] = partial(_with_two_factors, mode.tracer.create_node)
+
+
+def _with_two_factors(create: Any, kind: str, target: Any, args: Any, *rest: Any, **options: Any) -> Any:
+    """Torch records a size that is a longer product as one ``mul``, whose code drops all further factors."""
+    while target is operator.mul and len(args) > 2:
+        product = create(kind, target, args[:2], {})
+        with without_dispatch_modes():
+            product.meta["val"] = math.prod(x.meta["val"] if isinstance(x, fx.Node) else x for x in args[:2])
+        args = product, *args[2:]
+    return create(kind, target, args, *rest, **options)
 
 
 def _computed_once(

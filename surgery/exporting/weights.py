@@ -1,4 +1,4 @@
-"""The model's tensors that a graph shares, and noticing when the model no longer has them."""
+"""The model's tensors that a graph shares, and noticing when the model has replaced them."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from itertools import repeat

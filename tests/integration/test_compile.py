@@ -1,6 +1,7 @@
 """``torch.compile`` on rewritten models."""
 
 import copy
+import operator
 from collections import Counter
 from functools import partial
 
@@ -51,6 +52,7 @@ def recorded_graphs():
     found = []
 
     def record(graph, _):
+        assert all(len(node.args) == 2 for node in graph.graph.nodes if node.target is operator.mul)
         found.append([str(node.target) for node in graph.graph.nodes if node.op == "call_function"])
         return make_boxed_func(graph)
 
