@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 __all__ = ["OpOverload", "TorchDispatchMode", "suggest_memory_format"]
 
 T = TypeVar("T", bound=Tensor)
+F = TypeVar("F", bound=Callable[..., Any])
 
 without_torch_function: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
 with_torch_function: Callable[[], Any] = torch._C._EnableTorchFunction
@@ -59,6 +60,12 @@ MODULE_CALL = nn.Module._call_impl.__code__
 
 #: The attribute that makes a tensor subclass count as an ``nn.Parameter``.
 PARAMETER_FLAG = "_is_param"
+
+
+def constant_in_graph(function: F) -> F:
+    """``torch.compiler.assume_constant_result``, which would import the compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def running_node_number() -> int:

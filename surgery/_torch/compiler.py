@@ -22,6 +22,7 @@ from torch._guards import _TLS
 from torch._subclasses.fake_tensor import FakeTensor, UnsupportedFakeTensorException
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from surgery._torch import constant_in_graph
 from surgery._torch.bulk import modules_in
 from surgery._torch.higher_order import Capturable, is_capturing, is_in_branch
 
@@ -93,6 +94,7 @@ def hidden_method(cls: type, name: str) -> Any:
     return getattr(_Hidden, _reveal(cls, name))
 
 
+@constant_in_graph
 def _reveal(cls: type, name: str) -> str:
     from torch._dynamo.trace_rules import is_callable_allowed
 
@@ -105,9 +107,6 @@ def _reveal(cls: type, name: str) -> str:
 
 class _Hidden:
     nothing = None
-
-
-_reveal._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def only_inlined(function: F) -> F:

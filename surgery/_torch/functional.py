@@ -1,6 +1,5 @@
 """Torch's functional collectives, and what keeps them in step when the ranks compile different graphs."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -24,11 +23,11 @@ def _pinned(operator: Any, *args: Any) -> Tensor:
     """Call it so that the compiler neither repeats it, nor merges it with another, nor moves it to the other
     pass. It would take for granted that all ranks do the same, which they don't with uneven shards.
     """
-    result: Tensor = operator(*args)
-    proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
-    if mode := proxies and proxies.get_proxy_mode():
-        from torch.utils.checkpoint import CheckpointPolicy
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+    from torch.utils.checkpoint import CheckpointPolicy
 
+    result: Tensor = operator(*args)
+    if mode := get_proxy_mode():
         node = next(node for node in reversed(mode.tracer.graph.nodes) if node.target is operator)
         node.args = tuple(_Unmerged(arg) if type(arg) is str else arg for arg in node.args)
         node.meta["recompute"] = CheckpointPolicy.MUST_SAVE

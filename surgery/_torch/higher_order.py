@@ -13,6 +13,8 @@ from torch import Tensor
 from torch._ops import HigherOrderOperator
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from surgery._torch import constant_in_graph
+
 __all__ = ["tree_flatten", "tree_unflatten"]
 
 
@@ -27,6 +29,7 @@ def is_opaque(func: Any) -> bool:
     return isinstance(func, HigherOrderOperator) and type(func).__module__ != "torch._higher_order_ops.wrap"
 
 
+@constant_in_graph
 def is_in_branch() -> bool:
     """For code that the compiler is reading: whether it is inside a function of an opaque operator."""
     from torch._dynamo.symbolic_convert import InstructionTranslator
@@ -34,9 +37,6 @@ def is_in_branch() -> bool:
     return any(
         is_opaque(tracer.source_target) for tracer in InstructionTranslator.current_tx().output.tracers
     )
-
-
-is_in_branch._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 class Capturable(Tensor):

@@ -14,6 +14,7 @@ from torch.fx import _symbolic_trace
 from torch.nn.modules import module as modules
 
 from surgery._classes import patched
+from surgery._torch import constant_in_graph
 
 _HOOKS = "forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks"
 _own_hooks = attrgetter(*(f"_{name}" for name in _HOOKS))
@@ -72,8 +73,6 @@ def _evaluate(context: Any) -> None:
     install_guard(AttrSource(owner.source, guarded).make_guard(GuardBuilder.ID_MATCH))
 
 
+@constant_in_graph
 def _latest_name() -> Any:
     return _latest.name
-
-
-_latest_name._dynamo_marked_constant = True  # type: ignore[attr-defined]  # as assume_constant_result does

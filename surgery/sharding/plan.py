@@ -329,10 +329,10 @@ class Call:
         return partial(func, **self.kwargs) if self.kwargs else func
 
     def _inner(self, group: Group, result: Geometry) -> tuple[Inner, ...]:
+        if not group.level:
+            return ()
         nested = (x for x in self.tensors if x.spec and (x.spec.inner or _shards_positions(x.spec)))
-        specs: list[Any] = (
-            [x.spec for x in sorted(nested, key=Operand.numel, reverse=True)] if group.level else []
-        )
+        specs: list[Any] = [x.spec for x in sorted(nested, key=Operand.numel, reverse=True)]
         direct = (Inner(s.layout, s.context) for s in specs if _shards_positions(s) and not group.takes_turns)
         found = [*direct, *(inner for spec in specs for inner in spec.inner_for(result))]
         return latest(inner for inner in found if group.encloses(inner.layout.group))
