@@ -1,7 +1,7 @@
 """Where the program is, read from the call stack, so that only an error or a fallback pays for it."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from types import FrameType
 from typing import Any
 
@@ -26,6 +26,11 @@ def is_called_from_inside(model: nn.Module, owner: Any) -> bool:
         if isinstance(caller, nn.Module) and not (caller is owner and source.startswith("torch."))
     }
     return bool(running) and not running.isdisjoint(map(id, model.modules()))
+
+
+def is_called_from(modules: Collection[str]) -> bool:
+    """Whether code of one of these Python modules is on the call stack."""
+    return any(frame.f_globals.get("__name__") in modules for frame in _frames())
 
 
 def is_running(function: Any) -> bool:

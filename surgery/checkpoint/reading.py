@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,8 @@ from torch import Tensor
 from surgery._digest import bytes_of, digest
 from surgery._files import read_json
 from surgery.checkpoint.state import listed
+from surgery.comm.intervals import total_length
+from surgery.sharding.boxes import boxes, held_spans
 from surgery.sharding.layout import Layout
 
 MAX_INDEX_BYTES = 64 << 20
@@ -42,17 +43,14 @@ class Stored:
 
     def read(self, layouts: Sequence[Layout], dtype: torch.dtype, device: torch.device) -> Tensor:
         """This rank's local shard under ``layouts``. Nothing else is read."""
-        positions = [torch.arange(size, device="cpu") for size in self.shape]
-        for layout in layouts:
-            positions[layout.dim] = layout.at(0).take(positions[layout.dim])
-        part = torch.empty([len(along) for along in positions], dtype=dtype, device=device)
+        held = held_spans(self.shape, layouts)
+        part = torch.empty([*map(total_length, held)], dtype=dtype, device=device)
         if part.numel():
             with _opened(self.file) as file:  # for this tensor only, so that its mapped pages are let go
                 if not layouts:
                     return part.copy_(file.get_tensor(self.name))
-                for block in product(*map(_runs, positions)):
-                    source, target = zip(*block)
-                    part[target] = file.get_slice(self.name)[source]
+                for box in boxes(held).values():
+                    part[box.local] = file.get_slice(self.name)[box.full]
         return part
 
 
@@ -113,12 +111,3 @@ def _opened(path: Path) -> Iterator[Any]:
             yield file
     except SafetensorError as error:
         raise ValueError(f"{path} is truncated, damaged or not a safetensors file: {error}") from None
-
-
-def _runs(positions: Tensor) -> list[tuple[slice, slice]]:
-    """For each stretch of consecutive positions: its slice of the stored tensor, and of the local shard."""
-    starts = [0, *((positions.diff() != 1).nonzero().flatten() + 1).tolist()]
-    return [
-        (slice(int(positions[start]), int(positions[stop - 1]) + 1), slice(start, stop))
-        for start, stop in zip(starts, [*starts[1:], len(positions)])
-    ]

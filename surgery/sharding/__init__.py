@@ -1,3 +1,3 @@
 """A tensor that reports its global shape and holds one rank's shard, and the plans for computing on it."""
 
-from surgery.sharding import dispatch, rules  # noqa: F401  (they give the tensors their behaviour)
+from surgery.sharding import checkpointable, dispatch, rules  # noqa: F401  (they give the tensors their behaviour)

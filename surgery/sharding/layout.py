@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from surgery._symbols import remembered
-from surgery.comm.group import Group
+from surgery.comm.group import Group, Role
 from surgery.comm.intervals import Interval, Spans, even_intervals, merged, total_length
 from surgery.comm.route import Method, Route, along, one_span_each
 from surgery.sharding.advice import Advice
+
+#: Those of the groups over which weights stay split between calls.
+WEIGHT_ROLES = (Role.WEIGHTS, Role.FEATURES, Role.STAGE)
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,23 @@
-"""Parameters and buffers that stay split between calls. Each keeps its identity and its whole shape."""
+"""Parameters and buffers that stay split between calls. Each keeps its identity and its whole shape.
+
+Their gradients and their optimizer state are sharded as they are.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from surgery._stack import callers
 from surgery._torch import PARAMETER_FLAG, become
+from surgery._torch.checkpointing import on_loading_optimizer_state
+from surgery._torch.compiler import uncompiled
 from surgery._torch.subclasses import is_foreign
+from surgery.comm.dtensor import is_dtensor
 from surgery.sharding.context import Context
 from surgery.sharding.entry import at_level
 from surgery.sharding.foreign import replace_inside
@@ -35,6 +43,7 @@ class Split:
     context: Context
 
     def apply(self) -> None:
+        _watch_optimizers()
         self._change(lambda x: distribute(x, self.layout, self.context) if x.numel() else x)
 
     def revert(self) -> None:
@@ -107,6 +116,49 @@ def shard_like(tensor: Tensor, weight: Tensor) -> Tensor:
         return tensor
     outermost = distribute(tensor, weight.spec.layout, weight.context)
     return map_local(lambda local: shard_like(local, weight.local), outermost)
+
+
+@cache
+def _watch_optimizers() -> None:
+    """From the first split on, for every optimizer of the process: the user builds them without us."""
+    on_loading_optimizer_state(_loaded_state)
+    register_optimizer_step_pre_hook(_fit_state)
+
+
+def _loaded_state(value: Tensor, weight: Tensor) -> Tensor:
+    """Only a shard of a plain tensor goes to the device. A sharded one is exchanged from there."""
+    return _fitted_state(value.to(weight.device) if isinstance(value, ShardedTensor) else value, weight)
+
+
+@uncompiled
+def _fit_state(optimizer: Optimizer, *_: Any) -> None:
+    """Before each step, as ``undo`` or the model's first calls may have changed the layouts of weights."""
+    for weight, state in optimizer.state.items():
+        if isinstance(weight, Tensor) and isinstance(state, dict):
+            for name, value in state.items():
+                if isinstance(value, Tensor):
+                    state[name] = _fitted_state(value, weight)
+
+
+def _fitted_state(value: Tensor, weight: Tensor) -> Tensor:
+    """State of the weight's shape gets its layouts. Any other, such as a count of steps, stays as it is."""
+    if not isinstance(weight, ShardedTensor):
+        is_joined = isinstance(value, ShardedTensor) and type(weight) in (Tensor, nn.Parameter)
+        return full_tensor(value) if is_joined else value
+    if _has_layouts_of(value, weight) or value.shape != weight.shape:
+        return value
+    with torch.inference_mode(False), torch.no_grad():
+        value = value.full_tensor() if is_dtensor(value) else value  # type: ignore[attr-defined]
+        return value if is_foreign(type(value)) else shard_like(value, weight)
+
+
+def _has_layouts_of(tensor: Tensor, weight: Tensor) -> bool:
+    """A quick test, which may miss."""
+    while isinstance(weight, ShardedTensor):
+        if not isinstance(tensor, ShardedTensor) or tensor.spec is not weight.spec:
+            return False
+        tensor, weight = tensor.local, weight.local
+    return not isinstance(tensor, ShardedTensor)
 
 
 def _chunk(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:

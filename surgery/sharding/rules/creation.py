@@ -10,7 +10,7 @@ from torch import Tensor
 
 from surgery._meta import blank, dense_like
 from surgery.comm.group import Role
-from surgery.sharding.layout import Layout
+from surgery.sharding.layout import WEIGHT_ROLES, Layout
 from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, any_size, rule
 from surgery.sharding.rules.pointwise import pointwise
 
@@ -27,7 +27,8 @@ def new(call: Call, x: Sharded, size: list[int], *args: Any, **kwargs: Any) -> O
     length, is_spatial = size[layout.dim], group.role is Role.POSITIONS and group.size > 1
     if length != layout.size and length >= group.size and is_spatial:
         layout = Layout.even(group, layout.dim, length)
-    if length != layout.size or (length == 1 and not is_spatial):
+    is_twin = group.role in WEIGHT_ROLES and tuple(size) == x.shape
+    if length != layout.size or (length == 1 and not is_spatial and not is_twin):
         return _plain(call, x)
     shape = layout.local_shape(size)
     return OpPlan(lambda local: func(local, shape, *args, **kwargs), [x.local], call.sharded(layout))
