@@ -7,14 +7,20 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from contextlib import redirect_stdout
 from dataclasses import fields
 from functools import partial
-from typing import Literal
+from typing import Literal, get_args
+
+import torch
+from torch import nn
 
 from surgery.analysis.planning import Hardware, plan
 from surgery.analysis.planning.simulate import SimulationError
-from surgery.cli import loading
+from surgery.cli import loading, syntax
 from surgery.demo import InputError
+from surgery.pipeline.call import PipelineSchedule
 
 _NUMBER = r"(\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)"
+# In transformers, and in diffusers.
+_CHECKPOINTING = ("gradient_checkpointing_enable", "enable_gradient_checkpointing")
 _PREFIXES = "kmgtp"
 _TIME_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ns": 1e-9}
 
@@ -24,6 +30,11 @@ def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
     add("-n", "--world-size", "--ranks", type=_numbers, nargs="+", help="the number of ranks, or several")
     add("--simulate", type=_sample, metavar="RANKS", help="which ranks, such as 0,1,-1 or all")
+    add("--autocast", type=syntax.dtype, metavar="DTYPE", help="compute in this type, such as bfloat16")
+    add = parser.add_argument_group("training").add_argument
+    add("--train", nargs="?", const=True, default=False, metavar="OPTIMIZER", help="a step (default: AdamW)")
+    add("--checkpointing", action="store_true", help="turn on the model's own activation checkpointing")
+    add("--schedule", choices=get_args(PipelineSchedule), help="take the step with pipeline_step")
     add = parser.add_argument_group("hardware", "give the first three to rank the meshes").add_argument
     add("--memory", type=partial(_amount, "B", "80GB"), help="of one device, such as 80GB")
     add("--speed", type=partial(_amount, "FLOP", "400TFLOPS"), help="of one device, such as 400TFLOPS")
@@ -43,9 +54,16 @@ def run(options: Namespace) -> bool:
     if options.world_size is None and options.mesh is None:
         raise InputError("give --world-size, such as 64, or --mesh")
     hardware = _hardware(options)
+    if not options.train and (options.checkpointing or options.schedule):
+        raise InputError("--checkpointing and --schedule are for a training step: give --train too")
+    if options.autocast not in (None, torch.bfloat16, torch.float16):
+        raise InputError(f"--autocast takes bfloat16 or float16, not {options.autocast}")
     workload = loading.load(options, weights=False)
+    autocast = torch.autocast("cpu", options.autocast, enabled=options.autocast is not None)
     try:
-        with loading.blaming_the_input(), redirect_stdout(sys.stderr):
+        with loading.blaming_the_input(), redirect_stdout(sys.stderr), autocast:
+            if options.checkpointing:
+                _enable_checkpointing(workload.model)
             forecast = plan(
                 workload.model,
                 workload.passes,
@@ -56,12 +74,22 @@ def run(options: Namespace) -> bool:
                 mesh=options.mesh,
                 hardware=hardware,
                 ranks=options.simulate,
+                train=options.train,
+                schedule=options.schedule,
             )
     except SimulationError as error:
         raise InputError(str(error)) from error
     ok = hardware is None or forecast.best is not None
     print(json.dumps({"ok": ok, **forecast.to_dict()}, indent=2) if options.json else forecast)
     return ok
+
+
+def _enable_checkpointing(model: nn.Module) -> None:
+    for name in _CHECKPOINTING:
+        if enable := getattr(model, name, None):
+            enable()
+            return
+    raise InputError(f"--checkpointing needs a model that has {' or '.join(_CHECKPOINTING)}")
 
 
 def _hardware(options: Namespace) -> Hardware | None:

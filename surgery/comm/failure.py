@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, cast
 
 from surgery.comm.group import Group
 from surgery.comm.host import gather_text
+from surgery.comm.simulation import simulation
 
 _PATIENCE_SECONDS = 10
 _NEVER_REPEATED = (Exception, StopIteration, StopAsyncIteration)
@@ -89,11 +90,17 @@ def raise_together(
     if error is not None and not isinstance(error, Declined):
         _tell(error, group)
         raise error
-    heard = list(map(json.loads, gather_text(json.dumps(Failure.of(error) if error else summary), group)))
+    heard = gather_json(Failure.of(error) if error else summary, group)
     failures = [(rank, Failure(*each)) for rank, each in zip(group.ranks, heard) if isinstance(each, list)]
     for rank, failure in sorted(failures, key=lambda pair: pair[1].declined):
         raise (declined(failure.message) if failure.declined else failure.error(rank, during)) from error
     return heard
+
+
+def gather_json(value: Any, group: Group) -> list[Any]:
+    """Each rank's ``value``, as JSON keeps it. Simulated ranks that are played together hear each other."""
+    text, peers = json.dumps(value), (job := simulation()) and job.peers_among(group.ranks)
+    return list(map(json.loads, peers.gather(text, group.ranks) if peers else gather_text(text, group)))
 
 
 def _tell(error: Exception, group: Group) -> None:
@@ -105,6 +112,6 @@ def _tell(error: Exception, group: Group) -> None:
     reminder.start()
     try:
         with suppress(RuntimeError):  # a lost connection must not hide the error itself
-            gather_text(json.dumps(Failure.of(error)), group)
+            gather_json(Failure.of(error), group)
     finally:
         reminder.cancel()

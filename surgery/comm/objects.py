@@ -1,6 +1,7 @@
 """Sending objects with tensors in them to other ranks of the job, which need not know their shapes."""
 
 import copyreg
+import ctypes
 import io
 import pickle
 from collections import deque
@@ -197,9 +198,8 @@ def _buffers(message: Message) -> list[Tensor]:
 
 def _read(next_buffer: Callable[[int, torch.device], Tensor]) -> Message:
     host = torch.device("cpu")
-    header = bytearray(int(next_buffer(8, host).view(torch.int64)))
-    torch.frombuffer(header, dtype=torch.uint8).copy_(next_buffer(len(header), host))
-    data, forms = pickle.loads(header)
+    header = next_buffer(int(next_buffer(8, host).view(torch.int64)), host).cpu()
+    data, forms = pickle.loads(ctypes.string_at(header.data_ptr(), header.nbytes))
     tensors = [form.empty() for form in forms]
     for tensor, form in zip(tensors, forms):
         if tensor.numel() and not tensor.is_meta:

@@ -1,10 +1,10 @@
 """Playing one rank of a job whose other ranks don't exist."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from torch import Tensor
 
@@ -16,6 +16,18 @@ _current: ContextVar["Simulation | None"] = ContextVar("simulation", default=Non
 simulation = _current.get
 
 
+class Peers(Protocol):
+    """A link to the ``ranks`` that are played together with this one. Ranks are global."""
+
+    ranks: tuple[int, ...]
+
+    def send(self, tensor: Tensor, target: int, topic: str) -> None: ...
+
+    def receive(self, tensor: Tensor, source: int, topic: str) -> None: ...
+
+    def gather(self, value: Any, ranks: Sequence[int]) -> list[Any]: ...
+
+
 class Simulation:
     """Rank ``rank`` of ``world_size``. Its process groups send nothing, and count what they would.
 
@@ -24,6 +36,7 @@ class Simulation:
         receive: Called with each tensor that another rank would have written to.
         device_type: Its tensors are sent from where they are, and not by way of the host.
         has_values: False if its tensors are fake, so that there is nothing to measure.
+        peers: Within a group of these alone, sends and broadcasts do arrive.
     """
 
     def __init__(
@@ -34,11 +47,12 @@ class Simulation:
         receive: Callable[[Tensor], None],
         device_type: str = "cpu",
         has_values: bool = True,
+        peers: Peers | None = None,
     ) -> None:
-        self.has_values = has_values
+        self.has_values, self._peers = has_values, peers
         self.rank, self.world_size, self.counts, self.receive = rank, world_size, counts, receive
         self._backends = ",".join(f"{kind}:simulated" for kind in dict.fromkeys(["cpu", device_type]))
-        self._groups: dict[tuple[int, ...], _ProcessGroup] = {}
+        self._groups: dict[tuple[int, tuple[int, ...]], _ProcessGroup] = {}
         self._cleanup = ExitStack()
 
     @contextmanager
@@ -53,11 +67,15 @@ class Simulation:
         """How many process groups this rank has made."""
         return len(self._groups)
 
-    def process_group(self, ranks: tuple[int, ...]) -> Any:
-        if ranks not in self._groups:
-            group = self._groups[ranks] = _ProcessGroup(self, ranks)
+    def process_group(self, ranks: tuple[int, ...], channel: int = 0) -> Any:
+        if (channel, ranks) not in self._groups:
+            group = self._groups[channel, ranks] = _ProcessGroup(self, ranks)
             self._cleanup.callback(register_group(group, ranks, self._backends))
-        return self._groups[ranks]
+        return self._groups[channel, ranks]
+
+    def peers_among(self, ranks: Sequence[int]) -> Peers | None:
+        """None unless all of ``ranks`` are being played."""
+        return self._peers if self._peers and set(ranks) <= set(self._peers.ranks) else None
 
 
 class _Done:
@@ -78,6 +96,7 @@ class _ProcessGroup:
 
     def __init__(self, world: Simulation, ranks: tuple[int, ...]) -> None:
         self._world, self._rank, self._size = world, ranks.index(world.rank), len(ranks)
+        self._ranks, self._peers = ranks, world.peers_among(ranks)
         shown = ranks if len(ranks) <= 4 else (*ranks[:2], "...", ranks[-1])
         self.group_name = f"ranks {', '.join(map(str, shown))}"
 
@@ -98,6 +117,8 @@ class _ProcessGroup:
 
     def allreduce(self, tensors: list[Tensor], _: Any) -> _Done:
         """As a ring does it: twice round, with one share of the tensor in each message."""
+        if self._peers:
+            self._peers.gather(None, self._ranks)  # it begins when the last rank arrives
         self._world.receive(tensors[0])
         shares = [-(-tensors[0].nbytes // self._size)] * (2 * (self._size - 1))
         self._count(shares, shares)
@@ -118,14 +139,28 @@ class _ProcessGroup:
 
     def broadcast(self, tensors: list[Tensor], options: Any) -> _Done:
         """As one message, since the backends relay it."""
-        return self.send(tensors) if options.rootRank == self._rank else self.recv(tensors)
+        if options.rootRank != self._rank:
+            return self._receive(tensors, options.rootRank, "broadcast")
+        return self._send(tensors, (index for index in range(self._size) if index != self._rank), "broadcast")
 
-    def send(self, tensors: list[Tensor], *_: Any) -> _Done:
+    def send(self, tensors: list[Tensor], target: int, *_: Any) -> _Done:
+        return self._send(tensors, [target], "send")
+
+    def recv(self, tensors: list[Tensor], source: int, *_: Any) -> _Done:
+        return self._receive(tensors, source, "send")
+
+    def _send(self, tensors: list[Tensor], targets: Iterable[int], topic: str) -> _Done:
+        if self._peers:
+            for target in targets:
+                self._peers.send(tensors[0], self._ranks[target], topic)
         self._count([tensors[0].nbytes], [])
         return _Done(tensors)
 
-    def recv(self, tensors: list[Tensor], *_: Any) -> _Done:
-        self._world.receive(tensors[0])
+    def _receive(self, tensors: list[Tensor], source: int, topic: str) -> _Done:
+        if self._peers:
+            self._peers.receive(tensors[0], self._ranks[source], topic)
+        else:
+            self._world.receive(tensors[0])
         self._count([], [tensors[0].nbytes])
         return _Done(tensors)
 

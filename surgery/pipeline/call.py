@@ -1,8 +1,7 @@
 """One call of a staged model: its micro-batches and their schedule."""
 
-import json
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from operator import attrgetter
@@ -15,9 +14,8 @@ from surgery import _tree
 from surgery._rng import RNG, generators_of, set_state
 from surgery._torch import without_torch_function
 from surgery._torch.bulk import modules_in
-from surgery.comm.failure import Declined, raise_together
+from surgery.comm.failure import Declined, gather_json, raise_together
 from surgery.comm.group import Group
-from surgery.comm.host import gather_numbers, gather_text
 from surgery.comm.objects import Link, broadcast_tree, pack
 from surgery.comm.waiting import PeerLost
 from surgery.layers.batch import Batch
@@ -28,6 +26,7 @@ from surgery.pipeline.placement import Placement
 from surgery.pipeline.replay import ReplayLog, value_of
 from surgery.pipeline.result import CallResult, CallState
 from surgery.sharding.context import Context
+from surgery.sharding.gradients.origins import reducer_of
 from surgery.sharding.region import Region, gathered
 
 PipelineSchedule = Literal["gpipe", "1f1b"]
@@ -127,7 +126,9 @@ class PipelineCall:
         Inference mode is off inside, because writes are found by the tensors' version counters.
         """
         grad = torch.is_grad_enabled()
-        with torch.inference_mode(False), torch.set_grad_enabled(grad), self.leaves.replaced():
+        reducer = reducer_of(self.stages.model)
+        paused = reducer.being("paused") if reducer else nullcontext()
+        with torch.inference_mode(False), torch.set_grad_enabled(grad), self.leaves.replaced(), paused:
             self.inputs = self.leaves.swap_inputs(self.inputs)
             try:
                 yield
@@ -148,7 +149,7 @@ class PipelineCall:
     def _continue_generators(self, has_failed: bool) -> None:
         """From where the first stage that failed has left them, for a caller who catches the error."""
         with suppress(PeerLost):
-            source = gather_numbers([has_failed], self.group).index([True])
+            source = gather_json(has_failed, self.group).index(True)
             rng = self._rng_at_error or RNG(generators_of(self.inputs))
             for generator, state in zip(rng.sources, broadcast_tree(rng.states, source, self.group)):
                 set_state(generator, state)
@@ -194,5 +195,5 @@ class PipelineCall:
     def order_seen(self) -> list[nn.Module]:
         """The longest run of blocks that any stage saw the model call. Collective."""
         blocks = list(self.stages.placement.blocks)
-        own = json.dumps(list(map(blocks.index, self.runs[0].called)))
-        return [blocks[index] for index in max(map(json.loads, gather_text(own, self.group)), key=len)]
+        own = list(map(blocks.index, self.runs[0].called))
+        return [blocks[index] for index in max(gather_json(own, self.group), key=len)]

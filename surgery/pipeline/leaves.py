@@ -14,8 +14,8 @@ from surgery import _tree
 from surgery._meta import dense_like
 from surgery._torch import PARAMETER_FLAG, tensor_tables, without_torch_function
 from surgery._torch.bulk import Slots, detached_leaves, distinct, for_each, modules_in, slots_of
+from surgery.comm.failure import gather_json
 from surgery.comm.group import Group
-from surgery.comm.host import gather_numbers
 from surgery.rewrite.paths import join
 from surgery.sharding.foreign import groups_beneath, has_foreign_class
 from surgery.sharding.subclass import ShardedTensor, nesting_of
@@ -200,7 +200,7 @@ class Leaves:
             kinds[index] = _SPARSE if is_sparse else _DENSE
             parts[index] = shard_like(grad.to_dense() if is_sparse else grad, x)
         self.drop_gradients()
-        kinds = list(map(max, zip(*gather_numbers(kinds or [0], self.group))))
+        kinds = list(map(max, zip(*gather_json(kinds, self.group))))
         gradients: list[Tensor | None] = [None] * len(here)
         for index, x in compress(enumerate(self.tracked), kinds):
             whole = self._whole_gradient(x, parts.get(index))

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from surgery._meta import dense_like
+from surgery.comm.failure import gather_json
 from surgery.comm.group import Group
-from surgery.comm.host import gather_text
 from surgery.comm.objects import broadcast_tree
 from surgery.pipeline.activations import StageActivation
 from surgery.rewrite.report import PassReport
@@ -107,7 +107,7 @@ class Placement:
         """The groups over which other passes have split weights on every stage, by their roles."""
         nestings = (each for weight in weights for each in nesting_of(weight.local))
         own = {str(layout.group.role): Region(layout.group, context) for layout, context, _ in nestings}
-        known = [text.split() for text in gather_text(" ".join(own), self.group)]
+        known = gather_json(list(own), self.group)
         return {name: region for name, region in own.items() if all(name in names for names in known)}
 
 

@@ -10,7 +10,9 @@ from surgery.analysis.planning.forecast import Forecast
 from surgery.analysis.planning.hardware import Hardware
 from surgery.analysis.planning.search import Search
 from surgery.analysis.planning.simulate import Simulator
+from surgery.analysis.planning.training import LossFunction, OptimizerFactory, Training
 from surgery.api import Passes
+from surgery.pipeline.call import PipelineSchedule
 from surgery.registry.base import Pass
 from surgery.registry.choosing import ChoosingPass
 from surgery.registry.compose import resolve
@@ -30,8 +32,12 @@ def plan(
     hardware: Hardware | None = None,
     ranks: Sequence[int] | Literal["all"] | None = None,
     input_dim: int | Mapping[str, int] | None = None,
+    train: bool | str | OptimizerFactory = False,
+    loss_fn: LossFunction | None = None,
+    target: Any = None,
+    schedule: PipelineSchedule | None = None,
 ) -> Forecast:
-    """Count what each rank would compute, hold and send in one call without gradients.
+    """Count what each rank would compute, hold and send in one call without gradients, or in a training step.
 
     It needs no weights and starts no ranks: the model and the inputs may be on the meta device.
     Neither is changed.
@@ -50,6 +56,11 @@ def plan(
             otherwise the first two and the last, or only the second of a mesh that is not the best.
         input_dim: The first tensor input arrives in even shards, as from ``from_local`` with this ``dim``.
             Axes that a mesh lacks are left out.
+        train: Plan forward, backward and the optimizer's step. ``True`` is AdamW. Or give the name of
+            another of torch's optimizers, or a function that makes one from a list of parameters.
+        loss_fn: Called as ``loss_fn(output, target)``. Default: the output's ``loss``, or else its mean.
+        target: For ``loss_fn``. Its tensors may be on the meta device.
+        schedule: Take the step with ``pipeline_step`` under this schedule, and not with ``loss.backward()``.
     """
     if hardware is not None and not isinstance(hardware, Hardware):
         raise TypeError(f"hardware must be a surgery.Hardware(memory=, speed=, bandwidth=), not {hardware!r}")
@@ -59,16 +70,19 @@ def plan(
     samples = {size: meshes.checked_ranks(ranks, size) for size in layouts}
     call = ModelCall.of(inputs, kwargs, method)
     call.target(model)
+    training = Training.of(train, loss_fn, target, schedule, call)
 
-    search = Search(Simulator(model, instances, call, input_dim), hardware)
+    search = Search(Simulator(model, instances, call, input_dim, training, hardware), hardware)
     for size, sizes in layouts.items():
         search.add(size, sizes, samples[size])
     if not search.candidates:
         raise next(iter(search.failures.values()))
     title = f"{type(model).__name__}.{method} with {', '.join(map(name_of, flat))}"
+    if training:
+        title += f": a training step with {training.name}"
     candidates = tuple(sorted(search.candidates, key=Candidate.preference))
     refused = {name: str(error) for name, error in search.failures.items()}
-    return Forecast(title, hardware, search.alone, candidates, refused)
+    return Forecast(title, hardware, search.alone, candidates, refused, training is not None)
 
 
 def passes_to_simulate(

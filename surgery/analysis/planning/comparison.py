@@ -19,6 +19,7 @@ class Comparison:
         alone: The same passes on one device.
         candidates: The meshes that were asked for. With hardware, those that fit come first, by time.
         refused: Why other meshes could not be simulated, by name.
+        is_training: Whether the figures are those of a training step.
     """
 
     title: str
@@ -26,6 +27,7 @@ class Comparison:
     alone: Candidate
     candidates: tuple[Candidate, ...]
     refused: dict[str, str]
+    is_training: bool = False
 
     @property
     def best(self) -> Candidate | None:
@@ -90,6 +92,9 @@ def _warnings(leaders: Iterable[Candidate]) -> Iterator[str]:
         elif estimate.communication_seconds > estimate.compute_seconds:
             share = estimate.communication_seconds / estimate.seconds
             yield f"Communication dominates on {candidate}: {share:.0%} of the modelled time."
+        if estimate.bubble_seconds > estimate.busy_seconds / 2:
+            share = estimate.bubble_seconds / estimate.seconds
+            yield f"The busiest stage of {candidate} waits {share:.0%} of the time: use more micro-batches."
         if fastest is not None and estimate.seconds > _estimate(fastest).seconds:
             yield f"More devices are slower: {candidate} takes longer than {fastest}."
         elif estimate.fits:

@@ -10,11 +10,11 @@ from surgery.rewrite.replicated import WholeTensor
 
 @dataclass(frozen=True)
 class RankCost:
-    """What one rank computes, holds and sends in one call."""
+    """What one rank computes, holds and sends in one call, or in one training step."""
 
     rank: int
     weight_bytes: int
-    #: The most that all other tensors take at once, inputs and results included.
+    #: The most that tensors other than weights, their gradients and optimizer state take at once.
     peak_activation_bytes: int
     #: How far the kernels' own buffers raise that peak. It is modelled.
     workspace_bytes: int
@@ -36,10 +36,25 @@ class RankCost:
     communicator_bytes: int = 0
     #: The largest tensors that are whole on every rank.
     replicated: tuple[WholeTensor, ...] = ()
+    #: The weights' gradients, when the backward pass has ended.
+    gradient_bytes: int = 0
+    optimizer_bytes: int = 0
+    #: The activations that it holds as the backward pass begins.
+    saved_activation_bytes: int = 0
+    #: What the gradients and the activations take by turns, since the ones grow as the others are freed.
+    reused_bytes: int = 0
+    #: Its pipeline stage, if there are several.
+    stage: int | None = None
+    #: The share of the time in which it waits for other stages. It is modelled; without hardware, from flops.
+    bubble: float = 0.0
+    #: That time. It is 0 without hardware.
+    bubble_seconds: float = 0.0
 
     @property
     def peak_bytes(self) -> int:
-        return self.weight_bytes + self.peak_activation_bytes + self.workspace_bytes + self.communicator_bytes
+        kept = self.weight_bytes + self.optimizer_bytes + self.communicator_bytes
+        changing = self.gradient_bytes + self.peak_activation_bytes - self.reused_bytes
+        return kept + changing + self.workspace_bytes
 
 
 @dataclass(frozen=True)
@@ -50,15 +65,21 @@ class Estimate:
     communication_seconds: float
     fits: bool
     host_seconds: float = 0.0
+    #: How long it waits for other pipeline stages.
+    bubble_seconds: float = 0.0
 
     @property
     def device_seconds(self) -> float:
         return self.compute_seconds + self.communication_seconds
 
     @property
-    def seconds(self) -> float:
+    def busy_seconds(self) -> float:
         """The host queues work while the device does it, so the slower one sets the pace."""
         return max(self.device_seconds, self.host_seconds)
+
+    @property
+    def seconds(self) -> float:
+        return self.busy_seconds + self.bubble_seconds
 
 
 @dataclass(frozen=True)
@@ -73,6 +94,10 @@ class Candidate:
     #: What the passes report of how they spread the call.
     notes: tuple[str, ...] = ()
     estimate: Estimate | None = None
+
+    @property
+    def has_stages(self) -> bool:
+        return any(rank.stage is not None for rank in self.ranks)
 
     @property
     def gathers(self) -> Counter[tuple[str, str]]:

@@ -17,6 +17,7 @@ _TOTAL = {"color": "#1f3b57", "marker": "o", "linewidth": 2}
 _FIRST = {"color": "#3b82f6", "marker": ".", "linewidth": 1}
 _SECOND = {"color": "#e8a317", "marker": ".", "linewidth": 1}
 _THIRD = {"color": "#2f9e6e", "marker": ".", "linewidth": 1}
+_FOURTH = {"color": "#9061c2", "marker": ".", "linewidth": 1}
 _GUIDE = {"color": "#8a8a8a", "linestyle": ":", "linewidth": 1}
 _LIMIT = {"color": "#e0443e", "linestyle": "--", "linewidth": 1}
 _TOO_LARGE = {"color": "#e0443e", "marker": "x", "markersize": 11, "linestyle": "none"}
@@ -28,6 +29,8 @@ def memory(forecast: Forecast) -> "Figure":
     chart.line("total (modelled)", lambda c: c.most("peak_bytes"), _TOTAL)
     chart.line("activations (counted)", lambda c: c.most("peak_activation_bytes"), _FIRST)
     chart.line("weights (counted)", lambda c: c.most("weight_bytes"), _SECOND)
+    chart.line("gradients (counted)", lambda c: c.most("gradient_bytes"), _THIRD)
+    chart.line("optimizer state (counted)", lambda c: c.most("optimizer_bytes"), _FOURTH)
     if hardware := forecast.hardware:
         chart.line("device memory", lambda _: hardware.memory, _LIMIT)
     return chart.finished(partial(quantity, unit="B"))
@@ -46,6 +49,7 @@ def scaling(forecast: Forecast) -> "Figure":
     chart.line("compute", attrgetter("estimate.compute_seconds"), _FIRST)
     chart.line("communication", attrgetter("estimate.communication_seconds"), _SECOND)
     chart.line("host", attrgetter("estimate.host_seconds"), _THIRD)
+    chart.line("bubble", attrgetter("estimate.bubble_seconds"), _FOURTH)
     chart.line("ideal", lambda c: alone.seconds / c.world_size, _GUIDE)
     chart.line("does not fit", lambda c: 0 if c.estimate and c.estimate.fits else time(c), _TOO_LARGE)
     return chart.finished(seconds)

@@ -21,10 +21,15 @@ class Original(Generic[T]):
         self._tree, self._closures = tree, closures_in(tree)
         self._tensors = tensors_in([tree, *map(captured_by, self._closures)])
 
-    def fake_copy(self, ledger: Ledger) -> T:
-        """A deep copy on the host, in which parameters and large tensors are fake."""
+    def fake_copy(self, ledger: Ledger, *, gradients: bool = False) -> T:
+        """A deep copy on the host, in which parameters and large tensors are fake.
+
+        With ``gradients``, not only parameters require one if their originals do.
+        """
         ledger.original_weights.update(id(x) for x in self._tensors if isinstance(x, nn.Parameter))
         stand_ins = {id(tensor): _stand_in(tensor, ledger) for tensor in self._tensors}
+        for tensor in self._tensors if gradients else ():
+            stand_ins[id(tensor)].requires_grad_(tensor.requires_grad)
         try:
             return deepcopy(self._tree, self._closures, stand_ins)
         except (TypeError, RuntimeError) as error:

@@ -8,6 +8,8 @@ from surgery.analysis.planning.comparison import Comparison
 from surgery.analysis.planning.costs import Candidate, RankCost
 
 _MODELLED = ("workspace_bytes", "communicator_bytes")
+_OF_TRAINING = ("gradient_bytes", "optimizer_bytes", "saved_activation_bytes", "reused_bytes")
+_OF_STAGES = ("stage", "bubble", "bubble_seconds")
 
 
 class Forecast(Comparison):
@@ -41,17 +43,23 @@ class Forecast(Comparison):
                 "seconds": estimate.seconds,
                 "speed_up": self.speed_up(candidate),
             }
+        modelled["bubble"] = [rank.bubble for rank in candidate.ranks]
+        unused = _OF_TRAINING * (not self.is_training) + _OF_STAGES * (not candidate.has_stages)
         return {
             "world_size": candidate.world_size,
             "mesh": candidate.mesh,
             "notes": list(candidate.notes),
-            "counted": [_counted(rank) for rank in candidate.ranks],
-            "modelled": modelled,
+            "counted": [_without(unused, _counted(rank)) for rank in candidate.ranks],
+            "modelled": _without(unused, modelled),
         }
 
 
+def _without(names: tuple[str, ...], figures: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in figures.items() if name not in names}
+
+
 def _counted(rank: RankCost) -> dict[str, Any]:
-    figures = {name: value for name, value in vars(rank).items() if name not in _MODELLED}
+    figures = _without((*_MODELLED, "bubble", "bubble_seconds"), vars(rank))
     gathers = [{"module": path, "operation": op, "count": n} for (path, op), n in rank.gathers.most_common()]
     replicated = [x._asdict() | {"shape": list(x.shape), "remedy": x.remedy} for x in rank.replicated]
     return figures | {"gathers": gathers, "replicated": replicated}

@@ -52,11 +52,13 @@ class Hardware:
     def estimate(self, ranks: Sequence[RankCost]) -> Estimate:
         """A rank computes and communicates in turn, and the job is as slow as its slowest rank."""
         fits = all(with_communicators(rank, self).peak_bytes <= self.memory for rank in ranks)
-        estimates = (
+        estimates = [
             Estimate(rank.flops / self.speed, self._link_seconds(rank), fits, self._host_seconds(rank))
             for rank in ranks
-        )
-        return max(estimates, key=lambda estimate: estimate.seconds)
+        ]
+        busiest = max(estimates, key=lambda estimate: estimate.busy_seconds)
+        end = max(estimate.busy_seconds + rank.bubble_seconds for estimate, rank in zip(estimates, ranks))
+        return replace(busiest, bubble_seconds=end - busiest.busy_seconds)
 
     def _host_seconds(self, rank: RankCost) -> float:
         calls = rank.torch_calls + (_SHARDED_CALL - 1) * rank.sharded_calls

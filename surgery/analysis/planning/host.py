@@ -2,19 +2,24 @@
 
 import inspect
 from collections import Counter
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from surgery._torch import TorchDispatchMode, innermost_dispatch_mode
+from surgery._torch import TorchDispatchMode, innermost_dispatch_mode, opened
+from surgery._tree import find
+from surgery.pipeline.leaves import edges_below
 from surgery.sharding.subclass import DistributedTensor
 
 # Python modules by the start of their names. These only hand a call on,
 _GO_BETWEENS = ("torch.", "surgery._torch.")
 # and these, though in torch or in this package, hold or run models.
-_MODELS = ("torch.nn.modules.", "torch.fx.", "surgery.demo")
+_MODELS = ("torch.nn.modules.", "torch.fx.", "torch.optim.", "surgery.demo")
+_BACKWARD = {func: opened(func) for func in (Tensor.backward, torch.autograd.backward)}
 
 
 class CallCounter(TorchFunctionMode):
@@ -36,6 +41,34 @@ class CallCounter(TorchFunctionMode):
             self.counts["torch_calls"] += 1
             self.counts["sharded_calls"] += any(issubclass(cls, DistributedTensor) for cls in types)
         return result
+
+
+class StepCounter(CallCounter):
+    """Also counts a call for each autograd node, and stays on for what the backward pass recomputes.
+
+    Args:
+        at_backward: Called as each backward pass begins.
+    """
+
+    def __init__(
+        self, meter: TorchDispatchMode, counts: Counter[str], at_backward: Callable[[], None]
+    ) -> None:
+        super().__init__(meter, counts)
+        self._at_backward = at_backward
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func not in _BACKWARD:
+            return super().__torch_function__(func, types, args, kwargs)
+        if func is torch.autograd.backward:
+            self.counts["torch_calls"] += _count_nodes(args[0])
+            self._at_backward()
+        with self:
+            return _BACKWARD[func](*args, **(kwargs or {}))
+
+
+def _count_nodes(roots: Any) -> int:
+    first = {root.grad_fn for root in find(Tensor, roots)}
+    return len({*first, *(node for node, _ in edges_below(first))} - {None})
 
 
 def _is_from_model(frame: FrameType | None) -> bool:

@@ -8,10 +8,11 @@ autocast and no fused attention, and can't mix in small real tensors.
 import mmap
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, partial
-from itertools import takewhile
+from itertools import accumulate, takewhile
+from operator import sub
 from typing import Any, NamedTuple
 
 import torch
@@ -60,6 +61,8 @@ class Ledger:
         self._allocations: dict[int, Allocation] = {}
         #: The ids of the parameters that fake ones stand for.
         self.original_weights: set[int] = set()
+        #: If it is a list, it gets each change of ``live``, with the allocation that made it.
+        self.history: list[tuple[Allocation, int]] | None = None
 
     def allocation_of(self, tensor: Tensor) -> Allocation | None:
         """None for a tensor from outside the simulation."""
@@ -78,10 +81,19 @@ class Ledger:
         if (key := id(storage)) not in self._allocations:
             self.count += 1
             watcher = weakref.ref(storage, partial(self._release, key))
-            self._allocations[key] = Allocation(self.count, storage.nbytes(), fake, watcher)
-            self.live += storage.nbytes()
-            self.note_peak()
+            allocation = self._allocations[key] = Allocation(self.count, storage.nbytes(), fake, watcher)
+            # Sharded weights are freed and refilled with this method, which no mode sees.
+            vars(storage)["resize_"] = partial(self._resize, key)
+            self._change(allocation, allocation.nbytes)
         return tensor
+
+    def peak_without(self, excluded: Collection[Allocation]) -> int:
+        """The most that all other allocations have taken at once, as far back as the ``history`` goes."""
+        changes = (
+            nbytes for allocation, nbytes in reversed(self.history or ()) if allocation not in excluded
+        )
+        now = self.live - sum(allocation.nbytes for allocation in excluded)
+        return max(accumulate(changes, sub, initial=now))
 
     def note_peak(self, workspace: int = 0) -> None:
         self.peak = self.peak.joined(Peak(self.live, self.live + workspace))
@@ -125,7 +137,26 @@ class Ledger:
         return allocation
 
     def _release(self, key: int, _: Any) -> None:
-        self.live -= self._allocations.pop(key).nbytes
+        allocation = self._allocations.pop(key)
+        self._change(allocation, -allocation.nbytes)
+
+    def _resize(self, key: int, nbytes: int) -> UntypedStorage:
+        """A fake storage keeps its addresses, and only the account changes."""
+        allocation = self._allocations[key]
+        storage = allocation.watcher()
+        assert storage is not None
+        if storage.resizable():
+            UntypedStorage.resize_(storage, nbytes)
+        change, allocation.nbytes = nbytes - allocation.nbytes, nbytes
+        self._change(allocation, change)
+        return storage
+
+    def _change(self, allocation: Allocation, nbytes: int) -> None:
+        self.live += nbytes
+        if self.history is not None:
+            self.history.append((allocation, nbytes))
+        if nbytes > 0:
+            self.note_peak()
 
 
 def is_small(tensor: Tensor) -> bool:

@@ -15,6 +15,7 @@ from surgery._torch import (
     decompose,
     is_composite,
     returns_an_argument,
+    running_node_number,
     storage_id,
     written_tensors,
 )
@@ -42,9 +43,13 @@ class Meter(TorchDispatchMode):
         self.ledger, self.counts = ledger, counts
         #: The ids of storages. Each leaves the set when an operation first takes it.
         self.unread: set[int] = set()
+        #: The numbers of the autograd nodes that have computed with a tensor subclass.
+        self.sharded_nodes: set[int] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if not _PLAIN.issuperset(types):
+            if (node := running_node_number()) >= 0:
+                self.sharded_nodes.add(node)
             return NotImplemented
         kwargs = kwargs or {}
         if self.unread:
@@ -113,4 +118,5 @@ class ReadGuard(TorchFunctionMode):
 
 @cache
 def _touches_no_values(op: OpOverload) -> bool:
-    return op.is_view or op.overloadpacket in _UNDECLARED_VIEWS or torch.Tag.inplace_view in op.tags
+    is_view = op.is_view or op.overloadpacket in _UNDECLARED_VIEWS or torch.Tag.inplace_view in op.tags
+    return is_view or op.namespace == "profiler"

@@ -25,19 +25,24 @@ class Search:
 
         The first ranks get the larger shards and the dearest tiles, the second has two neighbours, and
         the last gets what is left over. More ranks can only make a mesh look worse, so a mesh that is
-        behind on its second rank is left at that.
+        behind on its second rank is left at that. So is a pipeline, where a rank brings all other stages.
         """
         if size == 1 and list(meshes) == [None]:
             self.candidates.append(self.alone)
             return
         if ranks is None and size <= _ALL_RANKS_UP_TO:
             ranks = range(size)
-        first = ranks or ([1] if self.hardware else [0, 1, size - 1])
-        found = [done for mesh in meshes for done in self._attempt(Candidate(size, mesh), first)]
-        while found and len((leader := min(found, key=Candidate.preference)).ranks) == 1 and not ranks:
-            found.remove(leader)
-            found += self._attempt(leader, [0, size - 1])
+        first, others = ([1], [0, size - 1]) if self.hardware else ([0], [1, size - 1])
+        found = [done for mesh in meshes for done in self._attempt(Candidate(size, mesh), ranks or first)]
+        while not ranks and (sampled := self._next_to_extend(found)):
+            at = found.index(sampled)
+            found[at : at + 1] = self._attempt(sampled, others)
         self.candidates += found
+
+    def _next_to_extend(self, found: Sequence[Candidate]) -> Candidate | None:
+        """Without hardware no mesh is behind."""
+        leaders = sorted(found, key=Candidate.preference)[: 1 if self.hardware else None]
+        return next((candidate for candidate in leaders if len(candidate.ranks) == 1), None)
 
     def _attempt(self, candidate: Candidate, ranks: Sequence[int]) -> list[Candidate]:
         try:
@@ -47,8 +52,11 @@ class Search:
             return []
 
     def _extended(self, candidate: Candidate, ranks: Sequence[int]) -> Candidate:
-        new, notes = zip(*(self.simulator.run(rank, candidate.world_size, candidate.mesh) for rank in ranks))
-        priced = (with_communicators(cost, self.hardware) for cost in new)
-        costs = tuple(sorted((*candidate.ranks, *priced), key=lambda cost: cost.rank))
+        known, notes = {cost.rank: cost for cost in candidate.ranks}, candidate.notes
+        for rank in (rank for rank in ranks if rank not in known):
+            new, said = self.simulator.run(rank, candidate.world_size, candidate.mesh)
+            notes = said if rank < min(known, default=rank + 1) else notes
+            known.update((cost.rank, with_communicators(cost, self.hardware)) for cost in new)
+        costs = tuple(known[rank] for rank in sorted(known))
         estimate = self.hardware.estimate(costs) if self.hardware else None
-        return replace(candidate, ranks=costs, notes=notes[0], estimate=estimate)
+        return replace(candidate, ranks=costs, notes=notes, estimate=estimate)

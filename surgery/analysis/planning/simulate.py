@@ -1,33 +1,38 @@
-"""One call on one simulated rank."""
+"""One call or one training step on a simulated rank."""
 
 import traceback
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from surgery import _tree
-from surgery._torch import storage_id
 from surgery._torch.compiler import eagerly
+from surgery._torch.modes import keeping_dispatch_flags
 from surgery._tree import find
 from surgery.analysis.call import ModelCall
+from surgery.analysis.planning.cohort import Cohort, Member
 from surgery.analysis.planning.costs import RankCost
 from surgery.analysis.planning.fake_model import Original
 from surgery.analysis.planning.guidance import credit_guidance
-from surgery.analysis.planning.host import CallCounter
+from surgery.analysis.planning.hardware import Hardware
+from surgery.analysis.planning.measuring import measure_call, measure_step, wrappers_in
 from surgery.analysis.planning.memory import Ledger
 from surgery.analysis.planning.meter import Meter, ReadGuard
 from surgery.analysis.planning.repeats import Repeats
+from surgery.analysis.planning.training import Training
 from surgery.api import apply_passes
 from surgery.comm.simulation import Simulation
 from surgery.mesh.mesh import AXES, Mesh
+from surgery.pipeline.runner import Runner
 from surgery.registry.base import Pass
 from surgery.reporting import report
-from surgery.rewrite import history, paths
-from surgery.rewrite.edits import Wrap
+from surgery.rewrite import paths
 from surgery.sharding.inputs import Dims, from_local, shard_shape
 from surgery.tiling.runner import TileRunner
 
@@ -36,65 +41,116 @@ class SimulationError(RuntimeError):
     """The call fails, or can't be made on shapes alone."""
 
 
+class _Played(NamedTuple):
+    cost: RankCost
+    #: What the passes report of how they spread the call.
+    notes: tuple[str, ...]
+    #: On the clock of ``Simulator._busy``.
+    busy: float
+    idle: float
+
+
+class _HasStages(Exception):
+    """The rank is a stage of a pipeline, and can only be played together with all its ``ranks``."""
+
+    def __init__(self, ranks: tuple[int, ...]) -> None:
+        self.ranks = ranks
+
+
 class Simulator:
     """Plays any rank of any mesh, each time on a fresh fake copy of the model.
 
     Args:
         passes: By the dotted path of the module that they are for.
         input_dim: How the first tensor input is sharded, if it is.
+        training: The step that the call is part of, if any.
+        hardware: It decides how long pipeline stages wait for each other.
     """
 
     def __init__(
-        self, model: Any, passes: Mapping[str, list[Pass]], call: ModelCall, input_dim: Dims | None = None
+        self,
+        model: Any,
+        passes: Mapping[str, list[Pass]],
+        call: ModelCall,
+        input_dim: Dims | None = None,
+        training: Training | None = None,
+        hardware: Hardware | None = None,
     ) -> None:
         self.passes, self.call, self.input_dim = passes, call, input_dim
-        self._model, self._inputs = Original(model), Original((call.args, call.kwargs))
+        self.training, self.hardware = training, hardware
+        self._model = Original(model)
+        self._inputs = Original((call.args, call.kwargs, training and training.target))
         self._scripts: dict[int, Any] = {}
 
     def run(
         self, rank: int, world_size: int, mesh: Mapping[str, int] | None
-    ) -> tuple[RankCost, tuple[str, ...]]:
-        """The rank's cost, and what the passes report of how they spread the call."""
+    ) -> tuple[list[RankCost], tuple[str, ...]]:
+        """The cost of the rank, or of each stage of its pipeline, and what the passes report of the call."""
+        try:
+            alone = self._play(world_size, mesh, None, rank)
+            return [alone.cost], alone.notes
+        except _HasStages as found:
+            cohort = Cohort(found.ranks)
+        # The threads set global flags of torch's in no nested order. These two put them back.
+        with inference(), keeping_dispatch_flags():
+            stages = cohort.run(partial(self._play, world_size, mesh, cohort))
+        end, costs = max(stage.busy + stage.idle for stage in stages.values()), []
+        for number, (cost, _, busy, _) in enumerate(map(stages.__getitem__, cohort.ranks)):
+            share, seconds = 1 - busy / end if end else 0.0, end - busy if self.hardware else 0.0
+            costs.append(replace(cost, stage=number, bubble=share, bubble_seconds=seconds))
+        return costs, stages[rank].notes
+
+    def _play(
+        self, world_size: int, mesh: Mapping[str, int] | None, cohort: Cohort | None, rank: int
+    ) -> _Played:
         ledger, counts = Ledger(), Counter[str]()
         model, meter = self._model.fake_copy(ledger), Meter(ledger, counts)
-        job = Simulation(rank, world_size, counts, ledger.receive, has_values=False)
+        member = Member(cohort, rank, ledger, partial(self._busy, counts)) if cohort else None
+        job = Simulation(rank, world_size, counts, ledger.receive, has_values=False, peers=member)
         with job.running(), inference():
             with meter, ReadGuard(ledger):
                 if self.passes:
                     apply_passes(model, self.passes, mesh=mesh)
-                weight_bytes = _stored_bytes(model)
+            pipelines = [runner.stages.group.ranks for runner in wrappers_in(model, Runner)]
+            if cohort is None and pipelines and len(pipelines[0]) > 1:
+                raise _HasStages(pipelines[0])
             self._share_dry_runs(model)
-            credit_guidance(model, meter)
-            for path in self.passes or [""]:
-                for module in paths.modules_in(paths.resolve(model, path)).values():
-                    Repeats(meter, module)
-            counts.clear()
-            start = ledger.restart_peak()
-            args, kwargs = self._inputs.fake_copy(ledger)
-            if self.input_dim is not None:
-                with meter:
-                    args, kwargs = _with_sharded_input((args, kwargs), self.input_dim, mesh)
-                ledger.restart_peak()
-            try:
-                with meter, ReadGuard(ledger), CallCounter(meter, counts):
-                    self.call.target(model)(*args, **kwargs)
-            except Exception as error:
-                where = f"rank {rank} of {world_size}" if world_size > 1 else "one device"
-                cause = f"{_running_module(model, error)}{type(error).__name__}: {error}"
-                raise SimulationError(f"can't simulate {where}: {cause}") from error
+            inputs = partial(self._fake_inputs, meter, mesh)
+            blaming = partial(_blaming_the_call, model, rank, world_size)
+            if self.training:
+                figures = measure_step(self.training, model, inputs, meter, member, blaming)
+            else:
+                credit_guidance(model, meter)
+                for path in () if pipelines else self.passes or [""]:
+                    for module in paths.modules_in(paths.resolve(model, path)).values():
+                        Repeats(meter, module)
+                figures = measure_call(model, inputs, meter, member, blaming)
 
-        counts["communicators"] = job.communicators
-        done, (activations, total) = report(model), ledger.peak.shifted(-start)
-        figures: dict[str, Any] = {**counts, "replicated": tuple(done.replicated)}
-        cost = RankCost(rank, weight_bytes, activations, total - activations, done.gathers, **figures)
+        done = report(model)
+        figures |= {**counts, "communicators": job.communicators, "replicated": tuple(done.replicated)}
         notes = (f"{p.name}: {note}" for p in done.passes for note in (*p.notes, p.last_call) if note)
-        return cost, tuple(notes)
+        return _Played(
+            RankCost(rank, **figures), tuple(notes), self._busy(counts), member.idle if member else 0
+        )
+
+    def _fake_inputs(self, meter: Meter, mesh: Mapping[str, int] | None) -> tuple[ModelCall, Any]:
+        """The call, and the target of the loss."""
+        args, kwargs, target = self._inputs.fake_copy(meter.ledger, gradients=self.training is not None)
+        if self.input_dim is not None:
+            with meter:
+                args, kwargs = _with_sharded_input((args, kwargs), self.input_dim, mesh)
+        return ModelCall(self.call.method, args, kwargs), target
+
+    def _busy(self, counts: Counter[str]) -> float:
+        """How long the work in ``counts`` takes. Without hardware, arithmetic stands for time."""
+        if self.hardware is None:
+            return counts["flops"]
+        figures: dict[str, Any] = dict(counts)
+        return self.hardware.estimate([RankCost(0, 0, 0, 0, Counter(), **figures)]).seconds
 
     def _share_dry_runs(self, model: Any) -> None:
         """Keep ``vae_tile``'s dry runs between simulations: every rank and mesh finds the same tiles."""
-        edits = (edit for _, step in history.all_steps(model) for edit in step.edits)
-        runners = (e.wrapper for e in edits if isinstance(e, Wrap) and isinstance(e.wrapper, TileRunner))
-        for index, runner in enumerate(runners):
+        for index, runner in enumerate(wrappers_in(model, TileRunner)):
             runner.scripts = self._scripts.setdefault(index, {})
 
 
@@ -116,16 +172,14 @@ def inference() -> Iterator[None]:
         yield
 
 
-def _stored_bytes(model: Any) -> int:
-    """Of the parameters and buffers. A subclass says with ``to_local`` what this rank keeps of it."""
-    members = paths.modules_in(model).values()
-    storages = {}
-    for tensor in (t for module in members for t in (*module.parameters(), *module.buffers())):
-        while (to_local := getattr(tensor, "to_local", None)) is not None:
-            tensor = to_local()
-        if not tensor.is_meta:
-            storages[storage_id(tensor)] = tensor.untyped_storage()
-    return sum(storage.nbytes() for storage in storages.values())
+@contextmanager
+def _blaming_the_call(model: Any, rank: int, world_size: int) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        where = f"rank {rank} of {world_size}" if world_size > 1 else "one device"
+        cause = f"{_running_module(model, error)}{type(error).__name__}: {error}"
+        raise SimulationError(f"can't simulate {where}: {cause}") from error
 
 
 def _running_module(model: Any, error: Exception) -> str:
