@@ -7,51 +7,37 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from surgery._digest import bytes_of, digest
 from surgery._files import read_json
-from surgery.checkpoint.state import listed
-from surgery.comm.intervals import total_length
-from surgery.sharding.boxes import boxes, held_spans
-from surgery.sharding.layout import Layout
+from surgery.checkpoint.sources import Request, Source
+from surgery.checkpoint.state import SHARD_SUFFIX, listed
 
 MAX_INDEX_BYTES = 64 << 20
 # A variant such as fp16 comes before or after "safetensors", and before or after "index".
 _INDEX = re.compile(r"(?!.*\.(bin|msgpack|h5)\.).*\.index(\.\w+)?\.json", re.IGNORECASE)
 
 
-@dataclass(frozen=True)
-class Stored:
+@dataclass(frozen=True, eq=False)
+class Stored(Source):
     """One tensor in a file."""
 
     file: Path
-    name: str
-    shape: tuple[int, ...]
-    #: As safetensors spells it, such as BF16 or I8.
-    dtype: str
 
-    @property
-    def is_integral(self) -> bool:
-        return self.dtype.startswith(("I", "U", "BOOL"))
+    def fill(self, requests: Sequence[Request]) -> None:
+        with _opened(self.file) as file:  # for this tensor only, so that its mapped pages are let go
+            for target, box in requests:
+                is_whole = target.shape == self.shape
+                target.copy_(file.get_tensor(self.name) if is_whole else file.get_slice(self.name)[box])
 
-    def checksum(self) -> int:
-        with _opened(self.file) as file:
-            return digest(bytes_of(file.get_tensor(self.name)))
+    def origins(self) -> list[tuple[Path, str]]:
+        return [(self.file, self.name)]
 
-    def read(self, layouts: Sequence[Layout], dtype: torch.dtype, device: torch.device) -> Tensor:
-        """This rank's local shard under ``layouts``. Nothing else is read."""
-        held = held_spans(self.shape, layouts)
-        part = torch.empty([*map(total_length, held)], dtype=dtype, device=device)
-        if part.numel():
-            with _opened(self.file) as file:  # for this tensor only, so that its mapped pages are let go
-                if not layouts:
-                    return part.copy_(file.get_tensor(self.name))
-                for box in boxes(held).values():
-                    part[box.local] = file.get_slice(self.name)[box.full]
-        return part
+
+def checksum(path: Path, name: str) -> int:
+    with _opened(path) as file:
+        return digest(bytes_of(file.get_tensor(name)))
 
 
 def list_tensors(path: Path) -> dict[str, Stored]:
@@ -72,6 +58,8 @@ def _checkpoint_in(folder: Path) -> Path:
     indexes = [file for file in files if _INDEX.fullmatch(file.name)]
     indexed = {file for index in indexes for file in _weight_map(index).values()}
     found = [*indexes, *(f for f in files if f.suffix.lower() == ".safetensors" and f.name not in indexed)]
+    # Beside a checkpoint, shards that no index lists are those of a save that was killed.
+    found = [file for file in found if not re.search(f"{SHARD_SUFFIX}$", file.name)] or found
     if not found:
         raise FileNotFoundError(f"{folder} has no *.safetensors file, and no other format is read")
     if len(found) > 1:
@@ -99,7 +87,7 @@ def _tensors_in(path: Path) -> dict[str, Stored]:
     with _opened(path) as file:
         names: list[str] = file.keys()
         slices = zip(names, map(file.get_slice, names))
-        return {name: Stored(path, name, tuple(x.get_shape()), x.get_dtype()) for name, x in slices}
+        return {name: Stored(name, tuple(x.get_shape()), x.get_dtype(), path) for name, x in slices}
 
 
 @contextmanager

@@ -1,67 +1,92 @@
-"""Writing one ordinary safetensors file from weights that no rank holds all of."""
+"""Saving ordinary safetensors files from weights that no rank holds all of."""
 
-import json
+import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 from torch import Tensor, nn
 
 from surgery._files import PathLike, replacing
-from surgery.checkpoint.state import gather_digests, listed, ranks_sharing, state_of
+from surgery.checkpoint.conventions import Convention, Conversion
+from surgery.checkpoint.state import DTYPES, gather_digests, listed, ranks_sharing, state_of
+from surgery.checkpoint.writing import write_file, write_folder
 from surgery.comm.dtensor import is_dtensor
 from surgery.comm.failure import failing_together
 from surgery.comm.group import Group
 from surgery.sharding.tensor import full_tensor
 
-_DTYPES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.float8_e4m3fn: "F8_E4M3",
-    torch.float8_e5m2: "F8_E5M2",
-    torch.complex64: "C64",
-    torch.int64: "I64",
-    torch.int32: "I32",
-    torch.int16: "I16",
-    torch.int8: "I8",
-    torch.uint64: "U64",
-    torch.uint32: "U32",
-    torch.uint16: "U16",
-    torch.uint8: "U8",
-    torch.bool: "BOOL",
-}
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B")
 
 
-def save_checkpoint(model: nn.Module, path: PathLike) -> None:
-    """Write the ``state_dict`` of ``model`` to one safetensors file, which the untouched model loads.
+def save_checkpoint(model: nn.Module, path: PathLike, *, max_shard_size: int | str | None = None) -> None:
+    """Write the weights of ``model`` as safetensors, which the untouched model loads.
 
     Every rank calls this, and each path is written by the first rank that names it. Split weights are
-    gathered one at a time. The file appears when it is complete, so a failure leaves an earlier one intact.
+    gathered one at a time. The checkpoint appears when it is complete, so a failure leaves an earlier one
+    intact.
+
+    Args:
+        model: The module to save.
+        path: The file for its ``state_dict``, or with ``max_shard_size`` a folder.
+        max_shard_size: In bytes, or such as ``"5GB"``. The folder gets files of at most this size and their
+            index. For a model of transformers or diffusers, it is one that ``from_pretrained`` reads.
     """
     world = Group.world()
     with failing_together(world):
+        state, target = state_of(model), Path(path).expanduser().absolute()
+        _check_savable(state)
+        max_bytes = None if max_shard_size is None else _in_bytes(max_shard_size)
+        convention = Convention(model) if max_bytes is None else Convention.of(model)
         # The widest dtypes come first, so that each tensor is aligned.
-        state = dict(sorted(state_of(model).items(), key=lambda item: -item[1].element_size()))
-        header, target = _header(state), Path(path).expanduser().absolute()
+        conversions = sorted(convention.to_stored(state), key=lambda x: -state[x.keys[0]].element_size())
+        weights = [(key, state[key]) for conversion in conversions for key in conversion.keys]
+        outline = _outline(conversions, state)
     targets = gather_digests(target, world)
     same_file = [rank for rank, named in enumerate(targets) if named == targets[world.rank]]
-    _check_same_model(state, ranks_sharing(model).union(same_file), world)
+    _check_same_model(weights, ranks_sharing(model).union(same_file), world)
 
-    tensors = _gathered(state.values())
+    gathered = (_gathered(weight) for _, weight in weights)
+    tensors = (tensor for _, tensor in _stored(conversions, gathered))
     with failing_together(world):
         try:
-            if world.rank == same_file[0]:
-                _write(target, header, tensors)
+            if world.rank == same_file[0] and max_bytes is None:
+                write_file(target, outline, tensors)
+            elif world.rank == same_file[0] and max_bytes is not None:
+                documents = _documents(convention, target)
+                write_folder(target, convention.stem, outline, tensors, max_bytes)
+                for name, content in documents.items():
+                    with replacing(target / name) as file:
+                        file.write(content)
         finally:
-            for _ in tensors:  # even after a failed write, the other ranks need this one in each gather
+            for _ in gathered:  # even after a failed write, the other ranks need this one in each gather
                 pass
 
 
-def _check_same_model(state: Mapping[str, Tensor], ranks: set[int], world: Group) -> None:
-    outline = [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in state.items()]
+def _in_bytes(size: int | str) -> int:
+    count = size if type(size) is int else 0
+    if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip().upper())):
+        number, prefix, binary = match.groups()
+        count = int(float(number) * (1024 if binary else 1000) ** " KMGT".index(prefix or " "))
+    if count < 1:
+        raise ValueError(f'max_shard_size must be a positive number of bytes or such as "5GB", not {size!r}')
+    return count
+
+
+def _check_savable(state: Mapping[str, Tensor]) -> None:
+    if sys.byteorder != "little":
+        raise RuntimeError("save_checkpoint needs a little-endian machine")
+    if empty := [name for name, tensor in state.items() if tensor.is_meta]:
+        raise ValueError(f"these tensors are on meta, and have no values to save: {listed(empty)}")
+    for name, tensor in state.items():
+        if tensor.dtype not in DTYPES or tensor.layout is not torch.strided:
+            raise TypeError(f"safetensors can't hold {name}, a {tensor.layout} tensor of {tensor.dtype}")
+
+
+def _check_same_model(weights: Sequence[tuple[str, Tensor]], ranks: set[int], world: Group) -> None:
+    outline = [(name, tuple(tensor.shape), tensor.dtype) for name, tensor in weights]
     digests, first = gather_digests(outline, world), min(ranks)
     with failing_together(world):
         if others := [rank for rank in sorted(ranks) if digests[rank] != digests[first]]:
@@ -70,38 +95,33 @@ def _check_same_model(state: Mapping[str, Tensor], ranks: set[int], world: Group
             )
 
 
-def _header(state: Mapping[str, Tensor]) -> bytes:
-    """The start of a safetensors file. That library's own writer would need all tensors at once."""
-    if sys.byteorder != "little":
-        raise RuntimeError("save_checkpoint needs a little-endian machine")
-    if empty := [name for name, tensor in state.items() if tensor.is_meta]:
-        raise ValueError(f"these tensors are on meta, and have no values to save: {listed(empty)}")
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for name, tensor in state.items():
-        if tensor.dtype not in _DTYPES or tensor.layout is not torch.strided:
-            raise TypeError(f"safetensors can't hold {name}, a {tensor.layout} tensor of {tensor.dtype}")
-        start, offset = offset, offset + tensor.numel() * tensor.element_size()
-        entries[name] = {
-            "dtype": _DTYPES[tensor.dtype],
-            "shape": tensor.shape,
-            "data_offsets": [start, offset],
-        }
-    text = json.dumps(entries).encode()
-    text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+def _stored(conversions: Sequence[Conversion], tensors: Iterator[Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """What the files get for ``tensors``, which come in the order of the conversions' keys."""
+    for keys, convert in conversions:
+        yield from convert(dict(zip(keys, tensors))).items()
 
 
-def _gathered(weights: Iterable[Tensor]) -> Iterator[Tensor]:
-    for weight in weights:
-        detached = weight.detach()
-        yield detached.full_tensor() if is_dtensor(weight) else full_tensor(detached)  # type: ignore[attr-defined]
+def _outline(conversions: Sequence[Conversion], state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """What the files will hold, on meta."""
+    weights = (state[key] for conversion in conversions for key in conversion.keys)
+    blanks = (torch.empty(weight.shape, dtype=weight.dtype, device="meta") for weight in weights)
+    outline: dict[str, Tensor] = {}
+    for key, blank in _stored(conversions, blanks):
+        if key in outline:
+            raise ValueError(f"the model's library would store two tensors as {key}: save it to one file")
+        outline[key] = blank
+    return outline
 
 
-def _write(path: Path, header: bytes, tensors: Iterator[Tensor]) -> None:
-    with replacing(path) as file:
-        file.write(header)
-        for tensor in tensors:
-            if data := bytearray(tensor.numel() * tensor.element_size()):
-                torch.frombuffer(data, dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
-                file.write(data)
+def _gathered(weight: Tensor) -> Tensor:
+    detached = weight.detach()
+    return detached.full_tensor() if is_dtensor(weight) else full_tensor(detached)  # type: ignore[attr-defined]
+
+
+def _documents(convention: Convention, target: Path) -> dict[str, bytes]:
+    """The files that go with the weights. They are made first, since the library may refuse a config."""
+    if target.exists() and not target.is_dir():
+        raise NotADirectoryError(f"{target} is a file, but with max_shard_size the checkpoint is a folder")
+    with TemporaryDirectory() as folder:
+        convention.describe(Path(folder))
+        return {file.name: file.read_bytes() for file in Path(folder).iterdir()}

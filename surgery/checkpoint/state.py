@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from surgery._digest import digest
@@ -11,6 +12,27 @@ from surgery.comm.world import position
 from surgery.rewrite.history import all_steps
 from surgery.sharding.subclass import layouts_of
 
+#: As safetensors spells them.
+DTYPES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.complex64: "C64",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint64: "U64",
+    torch.uint32: "U32",
+    torch.uint16: "U16",
+    torch.uint8: "U8",
+    torch.bool: "BOOL",
+}
+#: How the name of a shard ends. It has a tag while it waits for the name of an earlier one.
+SHARD_SUFFIX = r"-\d{5,}-of-\d{5,}(\.[0-9a-f]{8})?\.safetensors"
 _MOST_NAMES = 8
 
 

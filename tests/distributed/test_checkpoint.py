@@ -2,58 +2,28 @@
 
 import copy
 import weakref
-from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
-import torch.distributed as dist
 from helpers import assert_same, device_type, rank
-from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from support.checkpoint import IDS, Model, assert_state, empty_model, load, plain_state, write_indexed
+from support.checkpoint import (
+    IDS,
+    Model,
+    assert_state,
+    bytes_read,
+    empty_model,
+    load,
+    on_first_rank,
+    plain_state,
+    write_indexed,
+)
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from surgery import apply_passes, save_checkpoint, undo
-from surgery.checkpoint import reading
-
-
-def on_first_rank(function, *args):
-    dist.barrier()
-    if rank() == 0:
-        function(*args)
-    dist.barrier()
-
-
-@contextmanager
-def bytes_read():
-    """The size of each tensor or slice that is taken from a file."""
-    sizes = []
-
-    def counted(tensor):
-        sizes.append(tensor.nbytes)
-        return tensor
-
-    class Slice:
-        def __init__(self, stored):
-            self.stored, self.get_shape, self.get_dtype = stored, stored.get_shape, stored.get_dtype
-
-        def __getitem__(self, index):
-            return counted(self.stored[index])
-
-    @contextmanager
-    def spy(*args, **kwargs):
-        with safe_open(*args, **kwargs) as file:
-            yield mock.Mock(
-                keys=file.keys,
-                get_tensor=lambda name: counted(file.get_tensor(name)),
-                get_slice=lambda name: Slice(file.get_slice(name)),
-            )
-
-    with mock.patch.object(reading, "safe_open", spy):
-        yield sizes
 
 
 class PeakBytes(TorchDispatchMode):
@@ -138,6 +108,10 @@ def test_a_failed_save_leaves_the_old_file(tmp_path):
     full = mock.patch.object(torch, "frombuffer", side_effect=OSError("No space left on device"))
     with full, pytest.raises(OSError, match="No space left"):
         save_checkpoint(model, path)
+    with full, pytest.raises(OSError, match="No space left"):
+        save_checkpoint(model, tmp_path, max_shard_size=9000)
+    with pytest.raises(ValueError, match="max_shard_size must be"):
+        save_checkpoint(model, tmp_path, max_shard_size=9000 * rank())
     with pytest.raises(OSError, match="is a folder"):
         save_checkpoint(model, tmp_path)
     with pytest.raises(ValueError, match=r"model on ranks \[1\] differ"):

@@ -1,13 +1,18 @@
 """What the tests in the files named ``test_checkpoint.py`` share."""
 
 import json
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import nn
 
 from surgery import empty_weights, load_checkpoint
+from surgery.checkpoint import reading
 
 IDS = torch.arange(12, device="cpu").view(2, 6)
 
@@ -64,3 +69,39 @@ def write_indexed(state, folder):
     for file in {*files.values()}:
         save_file({name: state[name] for name in state if files[name] == file}, folder / file)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+
+def on_first_rank(function, *args):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        function(*args)
+    dist.barrier()
+
+
+@contextmanager
+def bytes_read():
+    """The size of each tensor or slice that is taken from a file."""
+    sizes = []
+
+    def counted(tensor):
+        sizes.append(tensor.nbytes)
+        return tensor
+
+    class Slice:
+        def __init__(self, stored):
+            self.stored, self.get_shape, self.get_dtype = stored, stored.get_shape, stored.get_dtype
+
+        def __getitem__(self, index):
+            return counted(self.stored[index])
+
+    @contextmanager
+    def spy(*args, **kwargs):
+        with safe_open(*args, **kwargs) as file:
+            yield mock.Mock(
+                keys=file.keys,
+                get_tensor=lambda name: counted(file.get_tensor(name)),
+                get_slice=lambda name: Slice(file.get_slice(name)),
+            )
+
+    with mock.patch.object(reading, "safe_open", spy):
+        yield sizes

@@ -1,8 +1,11 @@
 """Saving and loading safetensors in one process."""
 
 import copy
+import itertools
 import json
 import os
+import random
+import shutil
 import sys
 from unittest import mock
 
@@ -10,12 +13,23 @@ import pytest
 import torch
 from helpers import assert_same
 from safetensors.torch import load_file, save_file
-from support.checkpoint import IDS, Model, assert_state, empty_model, load, plain_state, write_indexed
+from support.checkpoint import (
+    IDS,
+    Model,
+    assert_state,
+    bytes_read,
+    empty_model,
+    load,
+    plain_state,
+    write_indexed,
+)
 from torch import nn
 
 from surgery import Recipe, save_checkpoint
 from surgery._files import replacing
 from surgery.checkpoint import loading
+from surgery.checkpoint.reading import list_tensors
+from surgery.checkpoint.sources import converted
 
 
 def test_dtypes_and_strides(tmp_path):
@@ -167,3 +181,124 @@ def test_quantised_weights_are_not_cast(tmp_path):
     model.weight = nn.Parameter(torch.ones(2, 2, dtype=torch.int8), requires_grad=False)
     with pytest.raises(ValueError, match=r"weight is F32 in the file and torch\.int8 in the model"):
         load(model, path)
+
+
+def listing(folder):
+    return sorted(file.name for file in folder.iterdir())
+
+
+def test_shards_take_the_place_of_whatever_was_saved_before(tmp_path):
+    (tmp_path / "model.fp16.safetensors.txt").write_text("not ours")
+    for size, count in [("16KB", 3), ("16KiB", 3), (9000, 5), ("1 gb", 0), ("0.016MB", 3)]:
+        save_checkpoint(reference := Model(), tmp_path, max_shard_size=size)
+        shards = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
+        entry = "model.safetensors.index.json" if count else "model.safetensors"
+        assert listing(tmp_path) == [*shards, "model.fp16.safetensors.txt", entry]
+        assert_state(load(empty_model(), tmp_path).state_dict(), reference.state_dict())
+    assert all(sum(x.nbytes for x in load_file(tmp_path / name).values()) <= 16000 for name in shards)
+    for size in 0, -1, True, 1.5, "5", "GB", "5Gbit", "0MB":
+        with pytest.raises(ValueError, match="max_shard_size must be"):
+            save_checkpoint(reference, tmp_path, max_shard_size=size)
+    with pytest.raises(NotADirectoryError, match="is a file"):
+        save_checkpoint(reference, tmp_path / entry, max_shard_size=1)
+
+
+@pytest.mark.parametrize("before", [16000, 9000, "1GB"])
+def test_a_folder_holds_one_whole_checkpoint_at_every_moment_of_a_save(before, tmp_path):
+    """A copy of the folder, taken before each change to it, is what a kill would leave."""
+    old, new, folder, copies = Model(), Model(), tmp_path / "out", []
+    save_checkpoint(old, folder, max_shard_size=before)
+
+    def copying(function):
+        def call(*args, **kwargs):
+            copies.append(shutil.copytree(folder, tmp_path / str(len(copies))))
+            return function(*args, **kwargs)
+
+        return call
+
+    with mock.patch.multiple(
+        os, **{name: copying(getattr(os, name)) for name in ("replace", "link", "unlink")}
+    ):
+        save_checkpoint(new, folder, max_shard_size=16000)
+    are_new = []
+    for left in *copies, folder:
+        single = left / "model.safetensors"
+        both = single.exists() and (left / "model.safetensors.index.json").exists()
+        loaded = load(empty_model(), single if both else left)
+        are_new.append(loaded.head.weight.equal(new.head.weight))
+        assert_state(loaded.state_dict(), (new if are_new[-1] else old).state_dict())
+        save_checkpoint(new, left, max_shard_size=16000)
+        assert listing(left) == listing(folder)
+    assert are_new == sorted(are_new) and {*are_new} == {False, True}
+
+
+def test_a_failure_among_the_shards_changes_nothing_and_hard_links_are_optional(tmp_path):
+    old, new, fsync, calls = Model(), Model(), os.fsync, itertools.count()
+    save_checkpoint(old, tmp_path, max_shard_size=16000)
+    (tmp_path / "model.safetensors.index.json").chmod(0o600)
+    before = listing(tmp_path)
+
+    def filling_up(file):
+        if next(calls) == 2:
+            raise OSError("No space left on device")
+        fsync(file)
+
+    with mock.patch.object(os, "fsync", filling_up), pytest.raises(OSError, match="No space"):
+        save_checkpoint(new, tmp_path, max_shard_size=16000)
+    assert listing(tmp_path) == before
+    assert_state(load(empty_model(), tmp_path).state_dict(), old.state_dict())
+    with mock.patch.object(os, "link", side_effect=PermissionError):
+        save_checkpoint(new, tmp_path, max_shard_size=16000)
+    assert [file.stat().st_mode & 0o777 for file in tmp_path.iterdir()] == [0o600] * len(before)
+    assert_state(load(empty_model(), tmp_path).state_dict(), new.state_dict())
+
+
+def test_key_mapping(tmp_path):
+    reference, path = Model(), tmp_path / "model.safetensors"
+    save_file({f"net.{k}".replace("blocks.", "layer"): x for k, x in plain_state(reference).items()}, path)
+    model = load(empty_model(), path, key_mapping={r"^net\.": "", r"^layer(\d+)": r"blocks.\1"})
+    assert_state(model.state_dict(), reference.state_dict())
+    for mapping, message in [
+        ({r"layer\d": "layer"}, r"net\.layer0.* and net\.layer1.* would both be net\.layer\."),
+        ({"(": ""}, "key_mapping can't replace"),
+        ({"net": None}, "key_mapping can't replace"),
+        (["net"], "must be a dict"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            load(model, path, key_mapping=mapping)
+
+
+def test_a_part_of_a_converted_tensor_is_read_from_parts_of_the_files(trial, tmp_path):
+    choices, path = random.Random(trial), tmp_path / "model.safetensors"
+    values = {key: torch.randn(4, 6) for key in "abc"}
+    save_file(values, path)
+    moves = [
+        lambda x, y, dim: torch.stack([x, y, x], dim),
+        lambda x, y, dim: torch.cat([y, x], dim),
+        lambda x, y, dim: x.chunk(2, dim)[-1].contiguous(),
+        lambda x, y, dim: x.transpose(0, dim),
+        lambda x, y, dim: x.unsqueeze(dim).clone(),
+        lambda x, y, dim: torch.stack([x, y], dim).unbind(dim)[1],
+    ]
+    others = [
+        lambda x, y, dim: torch.stack([x, y], -1).flatten(-2),
+        lambda x, y, dim: x.clone().mul_(2),
+        lambda x, y, dim: x[::2],
+        lambda x, y, dim: x[None].expand(2, *x.shape),
+        lambda x, y, dim: x.flip(dim) + y,
+    ]
+    for attempt in range(80):
+        steps = [(choices.choice(moves + others * (attempt % 2)), choices.randrange(-2, 2)) for _ in range(3)]
+
+        def convert(tensors, steps=steps):
+            a, b, c = tensors.values()
+            for move, dim in steps:
+                a, b, c = move(a, b, dim), move(b, c, dim), move(c, a, dim)
+            return {"out": a}
+
+        expected, source = convert(values)["out"], converted(convert, list_tensors(path))["out"]
+        box = tuple(slice(*sorted(choices.sample(range(size + 1), 2))) for size in expected.shape)
+        with bytes_read() as sizes:
+            source.fill([(part := torch.empty_like(expected[box]), box)])
+        assert part.equal(expected[box]) and source.shape == expected.shape
+        assert attempt % 2 or sum(sizes) == part.nbytes
