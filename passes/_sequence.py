@@ -44,9 +44,9 @@ class SequencePass(Pass):
         passes = [self, *(other for other in plan.earlier if isinstance(other, SequencePass))]
         if len({other.axes for other in passes}) < len(passes):
             raise ValueError(f"{self.axes[0]} conflicts with itself: it is already applied")
-        entry, dim, adjacent = (
-            next((value for other in passes if (value := getattr(other, option)) is not None), None)
-            for option in ("entry", "dim", "adjacent")
+        entry, dim, adjacent, heads = (
+            next((value for other in passes if (value := getattr(other, option, None)) is not None), None)
+            for option in ("entry", "dim", "adjacent", "heads")
         )
         found = attention_modules(plan.model)
         attention = plan.find(lambda _, module: module in found)
@@ -60,7 +60,7 @@ class SequencePass(Pass):
             plan.note("it found no attention; name the module whose input should be sharded with entry=")
             return
 
-        grid = _grid(plan.mesh, {other.axes[0] for other in passes}, adjacent or "ulysses")
+        grid = _grid(plan.mesh, {other.axes[0] for other in passes}, adjacent or "ulysses", heads)
         context = Context.of(plan, attention=grid)
         context.for_inputs = Context.of(plan, attention=grid, is_provisional=True)
         owners = set()
@@ -81,6 +81,11 @@ class SequencePass(Pass):
         watch_entries(plan, grid.group, context, owners)
         sides = f"ring={len(grid.rows)} x ulysses={len(grid.rows[0])}"
         plan.note(f"the sequence is sharded {grid.group.size}-way: {sides}")
+        if heads is not None:
+            plan.note(
+                f"each rank attends its heads {heads} at a time, overlapped with the exchanges; "
+                "but all at once in a compiled or exported graph, with dropout, or if k and v are one tensor"
+            )
 
 
 def _shard_embeddings(plan: Plan, entries: set[nn.Module], grid: AttentionGrid) -> None:
@@ -97,7 +102,7 @@ def _shard_embeddings(plan: Plan, entries: set[nn.Module], grid: AttentionGrid) 
     plan.report.skipped = skipped  # leaving these out does not narrow the pass
 
 
-def _grid(mesh: Mesh, axes: set[str], adjacent: str) -> AttentionGrid:
+def _grid(mesh: Mesh, axes: set[str], adjacent: str, heads: int | None) -> AttentionGrid:
     order = [axis for axis in ("ring", "ulysses") if axis in axes]
     group, parts = mesh.group(*order), mesh.partition(*order)
     if "ring" not in axes or "ulysses" not in axes:
@@ -116,4 +121,5 @@ def _grid(mesh: Mesh, axes: set[str], adjacent: str) -> AttentionGrid:
 
     ring = group if width == 1 else Group.from_partition([c for part in parts for c in zip(*rows_of(part))])
     mine = next(part for part in parts if group.ranks[0] in part)
-    return AttentionGrid(group, tuple(tuple(map(group.ranks.index, row)) for row in rows_of(mine)), ring)
+    rows = tuple(tuple(map(group.ranks.index, row)) for row in rows_of(mine))
+    return AttentionGrid(group, rows, ring, heads)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from surgery._symbols import remembered
 from surgery._torch import backward_id
-from surgery.comm import joining, wire
+from surgery.comm import joining, unwaited, wire
 from surgery.comm.functional import is_in_graph
 from surgery.comm.group import Group
 from surgery.comm.route import Method, Route
@@ -51,6 +51,32 @@ def start(tensors: Sequence[Tensor], schedule: Schedule, group: Group) -> Callab
     if is_in_graph() and not group.takes_turns:
         return joining.start(tensors, schedule, group)
     return _start(tensors, schedule, group)
+
+
+class AllToAll:
+    """As ``start`` outside a graph, but it travels meanwhile, and only its buffers take memory."""
+
+    def __init__(self, tensors: Sequence[Tensor], schedule: Schedule, group: Group) -> None:
+        (sent,) = schedule.packing(tuple([tensor.stride() for tensor in tensors])).buffers
+        (received,) = schedule.unpacking
+        self._schedule, self._landed = schedule, _results(schedule, tensors[0]) if received.in_place else []
+        self._inbox = _flat(received, self._landed) if self._landed else tensors[0].new_empty(received.size)
+        self._waits = [unwaited.all_to_all(self._inbox, _packed(sent, tensors), *schedule.counts, group)]
+
+    def wait(self) -> None:
+        """This frees the outbox."""
+        while self._waits:
+            self._waits.pop()()
+
+    def results(self, totals: Sequence[Tensor] = ()) -> Sequence[Tensor]:
+        """If the schedule ``adds``, it may be given tensors to add to in place of zeros."""
+        self.wait()
+        if self._landed:
+            return self._landed
+        schedule = self._schedule
+        results = totals or [x.zero_() if schedule.adds else x for x in _results(schedule, self._inbox)]
+        _unpack(schedule.unpacking[0], self._inbox, results, schedule.adds)
+        return results
 
 
 def tracks_grad(*tensors: Tensor) -> bool:

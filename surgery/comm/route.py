@@ -28,8 +28,8 @@ _ADJOINTS = {Method.ALL_GATHER: Method.REDUCE_SCATTER, Method.REDUCE_SCATTER: Me
 class Route:
     """Positions that no rank has arrive as zeros, and those that several have are summed.
 
-    So swapping ``have`` and ``want`` gives the adjoint. Only sends and receives may leave such zeros, and
-    they go along one dim.
+    So swapping ``have`` and ``want`` gives the adjoint. Sends and receives go along one dim, and may leave
+    any such zeros. An all-to-all may leave out positions of its first dim, and the other methods none.
 
     Attributes:
         periods: For each of ``dims``, how often its spans repeat.

@@ -169,12 +169,14 @@ class Schedule:
 
     @cached_property
     def adds(self) -> bool:
-        """Whether some position arrives more than once, so that arrivals are added to the results."""
+        """Whether arrivals are added to zeros, since some position arrives more than once, or never."""
         if self.method is Method.SEND_RECV:
             arrivals = (self._arrivals(index, self.received) for index in range(len(self.transfers)))
             return any(b[0] < a[1] for spans in arrivals for a, b in pairwise(spans))
+        if self.method is not Method.ALL_TO_ALL:
+            return False
         size = sum(math.prod(shape) for shape, _ in self.results)
-        return self.method is Method.ALL_TO_ALL and sum(self.counts[0]) != size
+        return sum(self.counts[0]) != size or any(_leaves_gaps(t.route, self.rank) for t in self.transfers)
 
     @cached_property
     def zeros(self) -> tuple[Copy, ...]:
@@ -290,6 +292,17 @@ class Schedule:
 
 def _boxes(held: Region, wanted: Region) -> list[Box]:
     return [Box(*zip(*runs)) for runs in product(*map(common_runs, held, wanted))]
+
+
+def _leaves_gaps(route: Route, rank: int) -> bool:
+    """Whether ``rank`` wants a position of the first dim that no rank has."""
+    held = sorted({span for region in route.have.values() for span in region[0]})
+    for reached, stop in route.want[rank][0]:
+        for start, end in held:
+            reached = max(reached, end) if start <= reached else reached
+        if reached < stop:
+            return True
+    return False
 
 
 def _lie_alike(copy: Copy) -> bool:

@@ -200,6 +200,21 @@ class _Share:
             return part
         return part.index_select(dim, torch.arange(*layout.interval, device=x.device) // served - start)
 
+    def for_round(self, x: Any, dims: str, heads: slice, key_heads: int) -> Any:
+        """Of what ``take_all`` gave, the part for some of this rank's heads, which have so many key heads."""
+        first, count = self.layout.interval[0], self.layout.length
+        start, stop = heads.start - first, heads.stop - first
+        if isinstance(x, range) and HEADS in dims:
+            return x[start:stop]
+        if not isinstance(x, Tensor):
+            return x
+        if (dim := _dim_of(HEADS, dims, x)) is not None and x.shape[dim] == count:
+            return x.narrow(dim, start, stop - start)
+        if (dim := _dim_of(KEY_HEADS, dims, x)) is not None and x.shape[dim] > 1:
+            one_each = torch.arange(start, stop, (stop - start) // key_heads, device=x.device)
+            return x.index_select(dim, one_each // (count // x.shape[dim]))
+        return x
+
     def joined(self, local: Any, dims: str) -> Any:
         """A result, from each rank's part of it."""
         if not isinstance(local, Tensor) or (dim := _dim_of(self.letter, dims, local)) is None:
@@ -246,19 +261,36 @@ def _share(call: AttentionCall, sharded: Mapping[str, ShardedTensor]) -> _Share:
 
 
 def _in_one_exchange(call: AttentionCall, share: _Share, leader: ShardedTensor) -> tuple[Tensor, Any]:
-    """One all-to-all moves query, key and value. It returns the output, and the kernel's own result."""
-    options, result, last = share.take_all(call.arguments, call.options), None, (-3, -2)
+    """Query, key and value move together. It returns the output, and the kernel's own result around it."""
+    options, last = share.take_all(call.arguments, call.options), (-3, -2)
     moved = {name: _heads_and_tokens(dims) for name, dims in call.operands.items()}
-    of_output = _heads_and_tokens(call.results[0])
+    of_output, (start, stop) = _heads_and_tokens(call.results[0]), share.layout.interval
+    extras: list[Sequence[Any]] = []
 
-    def kernel(_: slice, *tensors: Tensor) -> Tensor:
-        nonlocal result
+    def kernel(heads: slice, *tensors: Tensor) -> Tensor:
         own = {name: x.movedim(last, dims) for (name, dims), x in zip(moved.items(), tensors)}
+        if heads.stop - heads.start < stop - start:
+            for name, x in options.items():
+                own[name] = share.for_round(x, call.options[name], heads, tensors[1].size(-3))
         result = _on_whole_operands(replace(call, arguments=call.arguments | options | own))
-        return (result if isinstance(result, Tensor) else result[0]).movedim(of_output, last)
+        if not isinstance(result, Tensor):
+            extras.append(result[1:])
+            result = result[0]
+        return torch.movedim(result, of_output, last)
 
     tensors = [call.arguments[name].movedim(dims, last) for name, dims in moved.items()]
-    return attend_on_tokens(kernel, leader, tensors).movedim(last, of_output), result
+    out = attend_on_tokens(kernel, leader, tensors).movedim(last, of_output)
+    if not extras[1:]:
+        return out, (out, *extras[0]) if extras else out
+    described = [_of_rounds(parts, dims, stop - start) for parts, dims in zip(zip(*extras), call.results[1:])]
+    return out, (out, *described, *extras[0][len(described) :])
+
+
+def _of_rounds(parts: Sequence[Any], dims: str, heads: int) -> Tensor | None:
+    """A statistic of this rank's heads, from those of each round."""
+    if not isinstance(parts[0], Tensor) or (dim := _dim_of(HEADS, dims, parts[0])) is None:
+        return None
+    return torch.cat(list(parts), dim).narrow(dim, 0, heads)
 
 
 def _heads_and_tokens(dims: str) -> tuple[int, int]:

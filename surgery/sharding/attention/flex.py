@@ -83,13 +83,15 @@ def flex_attention(
         local, *statistics = _in_place(flex, layout, *tensors)
         out: Tensor = wrap(local, layout, attention_like(Geometry.of(query), local.size(-1)), leader.context)
     else:
-        layout, statistics = Layout.even(group, _HEADS, query.size(_HEADS)), []
+        layout, rounds = Layout.even(group, _HEADS, query.size(_HEADS)), []
 
         def attend(heads: slice, *shares: Tensor) -> Tensor:
-            out, *statistics[:] = flex.part(group, _HEADS, (heads.start, heads.stop))(*shares)
+            out, *own = flex.part(group, _HEADS, (heads.start, heads.stop))(*shares)
+            rounds.append(own)
             return out
 
         out = attend_on_tokens(attend, leader, tensors)
+        statistics = [torch.cat(parts, _HEADS) for parts in zip(*rounds)] if rounds[1:] else rounds[0]
     return out, *(_per_query(x, layout, query, leader) for x in statistics)
 
 

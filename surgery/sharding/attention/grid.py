@@ -1,6 +1,6 @@
 """Which heads and tokens each rank attends with."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -28,15 +28,16 @@ class AttentionGrid:
     Attributes:
         rows: One row is Ulysses, and one column is a ring.
         ring: This rank's column.
+        heads: The most that a rank attends at a time. None for all of its share.
     """
 
     group: Group
     rows: Rows
     ring: Group
+    heads: int | None = None
 
-    @staticmethod
-    def one_row(group: Group) -> "AttentionGrid":
-        return AttentionGrid(group, (tuple(range(group.size)),), Group.alone())
+    def in_one_row(self) -> "AttentionGrid":
+        return replace(self, rows=(tuple(range(self.group.size)),), ring=Group.alone())
 
 
 def shares(
@@ -65,6 +66,21 @@ def has_whole_groups(heads: Interval, group_size: int) -> bool:
     """Whether each of the key heads of ``heads`` serves equally many of them, as the kernels assume."""
     start, stop = heads
     return start % group_size == stop % group_size == 0 or start // group_size == (stop - 1) // group_size
+
+
+def rounds_of(heads: Interval, group_size: int, most: int) -> list[Interval]:
+    """``heads`` in runs of ``most`` or fewer. Each has the key heads of the one before, or none of them."""
+    start, stop = heads
+    cuts = [start]
+    while start < stop:
+        end = min(start + most, stop)
+        boundary = end - end % group_size
+        if start % group_size and start > heads[0]:  # the run before began this key head's group
+            end = min(end, start - start % group_size + group_size)
+        elif start < boundary and end < stop:
+            end = boundary
+        cuts.append(start := end)
+    return list(pairwise(cuts))
 
 
 def _tokens(rows: Rows, position: int, held: _Held, causal: bool) -> Spans:

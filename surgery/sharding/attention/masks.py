@@ -1,5 +1,8 @@
 """Parts of attention masks."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -26,6 +29,16 @@ def causal_mask(positions: Tensor, keys: int) -> Tensor:
     return positions[:, None] >= torch.arange(keys, device=positions.device)
 
 
+def saved_once(mask: Tensor, dtype: torch.dtype) -> Tensor:
+    """For several calls of SDPA, each of which would save an additive copy of a boolean mask.
+
+    An NPU's kernel takes booleans as they are, and a lazy mask is never written out.
+    """
+    if mask.dtype != torch.bool or type(mask) is not Tensor or mask.device.type == "npu":
+        return mask
+    return mask.new_full(mask.shape, -torch.inf, dtype=dtype).masked_fill_(mask, 0.0)
+
+
 def swamped_rows(mask: Tensor) -> Tensor:
     """Whether each row of an additive mask wipes out all scores, though it masks none for good."""
     return mask.detach().amax(-1).nan_to_num(neginf=0.0) < SWAMPING
@@ -37,5 +50,11 @@ def levelled(query: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
     Models mask with values such as ``finfo.min``. A row of only those gives uniform weights, and a
     log-sum-exp in which the count of keys is lost to rounding.
     """
+    level, mask = levelling(mask)
+    return level(query), mask
+
+
+def levelling(mask: Tensor) -> tuple[Callable[[Tensor], Tensor], Tensor]:
+    """What ``levelled`` does to a query, and the mask that it gives."""
     top = mask.detach().amax(-1, keepdim=True).nan_to_num(neginf=0.0)
-    return query.masked_fill(top < SWAMPING, 0.0), mask - top
+    return partial(Tensor.masked_fill, mask=top < SWAMPING, value=0.0), mask - top

@@ -1,7 +1,7 @@
 """Attention in which blocks of keys and values travel round a ring of ranks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 
@@ -17,9 +17,14 @@ from surgery.local.attention import AttentionKernel
 from surgery.local.blockwise import BlockwiseAttention, Mask, Pair, aligned_width, prepared
 from surgery.local.mask_blocks import MaskBlocks
 from surgery.sharding.attention.grid import AttentionGrid
-from surgery.sharding.attention.masks import levelled, mask_part, rows_of
+from surgery.sharding.attention.masks import levelling, mask_part, rows_of
 from surgery.sharding.attention.reshard import Reshard
+from surgery.sharding.attention.rounds import attend_in_rounds
 from surgery.sharding.masks.tensor import LazyMask
+
+#: The mask of a rank's heads and queries, after what it needs done to the query.
+_OwnMask = tuple[Callable[[Tensor], Tensor] | None, Mask]
+_NO_MASK: _OwnMask = None, None
 
 
 @dataclass(frozen=True)
@@ -34,26 +39,40 @@ class Ring:
     scale: float
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-        features, batched, blocks = value.size(-1), query.ndim == 4, None
-        shards = self.reshard.to_heads((query, key, value), self.grid.group)
-        query, key, value = (prepared(x, self._width) for x in shards)
-        if mask is not None:
-            query, blocks = self._own_part(query, mask)
-        out = BlockwiseAttention.apply(self, blocks, query, key, value)
-        return self.reshard.to_tokens((out if batched else out[0])[..., :features], self.grid.group)
+        reshard, group, shards = self.reshard, self.grid.group, (query, key, value)
+        if reshard.most_heads and reshard.has_rounds():
+            return self._in_rounds(shards, mask)
+        own = _NO_MASK if mask is None else self._own_part(mask)
+        return reshard.to_tokens(self._attend(own, *reshard.to_heads(shards, group)), group)
 
-    def _own_part(self, query: Tensor, mask: Tensor) -> tuple[Tensor, Mask]:
-        """The mask of this rank's heads and queries, and the query as that needs it."""
+    def _in_rounds(self, shards: Sequence[Tensor], mask: Tensor | None) -> Tensor:
+        """The backward pass holds each round's mask, so they share one that is the same for all heads."""
+        rings, shared = iter(self._rounds), _NO_MASK
+        if mask is not None and (mask.ndim < 3 or mask.size(-3) == 1):
+            shared = self._own_part(mask)
+            mask = None
+
+        def attend(_: Reshard, *tensors: Tensor) -> Tensor:
+            ring = next(rings)
+            return ring._attend(shared if mask is None else ring._own_part(mask), *tensors)
+
+        return attend_in_rounds(self.reshard.rounds, self.grid.group, attend, shards)
+
+    def _attend(self, mask: _OwnMask, *shares: Tensor) -> Tensor:
+        (level, blocks), (query, key, value) = mask, map(prepared, shares, [self._width] * 3)
+        out: Tensor = BlockwiseAttention.apply(self, blocks, level(query) if level else query, key, value)
+        return (out if shares[0].ndim == 4 else out[0])[..., : shares[2].size(-1)]
+
+    def _own_part(self, mask: Tensor) -> _OwnMask:
         share = self.reshard.share
+        if not share.queries or share.heads[0] == share.heads[1]:
+            return _NO_MASK
         mask = mask_part(mask[(None,) * (4 - mask.ndim)], -3, share.heads)
         if isinstance(mask, LazyMask):
-            if not query.numel():
-                return query, None
-            own = rows_of(mask.formula, share.queries)
-            return (blocks := MaskBlocks.of(own)).levelled(query), blocks
-        rows = [mask_part(mask, -2, span) for span in share.queries or [(0, 0)]]
+            return (blocks := MaskBlocks.of(rows_of(mask.formula, share.queries))).levelled, blocks
+        rows = [mask_part(mask, -2, span) for span in share.queries]
         mask = torch.cat(rows, 2) if len(rows) > 1 and mask.size(2) > 1 else rows[0]
-        return levelled(query, mask) if mask.is_floating_point() else (query, mask)
+        return levelling(mask) if mask.is_floating_point() else (None, mask)
 
     def key_heads(self, device: torch.device) -> Tensor | None:
         return self.reshard.key_head_index(device)
@@ -71,6 +90,10 @@ class Ring:
                 blocks = arriving()
 
     @cached_property
+    def _rounds(self) -> list["Ring"]:
+        return [replace(self, reshard=each) for each in self.reshard.rounds]
+
+    @cached_property
     def _width(self) -> int:
         return aligned_width(*(transfer.shape[-1] for transfer in self.reshard.schedule.transfers))
 
@@ -83,7 +106,8 @@ class Ring:
     @cached_property
     def _hops(self) -> list[Schedule]:
         ring, me, order = self.grid.ring, self.grid.ring.rank, self.reshard.schedule.transfers[1].order
-        shape = (*(1, *self.reshard.schedule.results[1][0])[-4:-1], self._width)
+        batch, (first, last) = (1, *self.reshard.schedule.results[1][0])[-4], self.reshard.share.key_heads
+        shape = batch, last - first, 0, self._width
 
         @remembered(4)
         def hop(leaving: int, arriving: int) -> Schedule:
@@ -101,7 +125,8 @@ class Ring:
 
     @cached_property
     def _pairs(self) -> list[list[Pair]]:
-        return [list(self._pairs_for(keys)) for keys in self._keys]
+        first, last = self.reshard.share.heads
+        return [list(self._pairs_for(keys)) if first < last else [] for keys in self._keys]
 
     def _pairs_for(self, all_keys: Spans) -> Iterator[Pair]:
         all_queries = self.reshard.share.queries

@@ -1,7 +1,6 @@
 """Any attention kernel on sharded tokens, between the two all-to-alls of Ulysses."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from torch import Tensor
 
@@ -25,17 +24,18 @@ def attend_on_tokens(
 ) -> Tensor:
     """Call ``kernel(heads, query, key, value)`` on all tokens of this rank's even share of the heads.
 
+    Or call it in rounds, for a few heads each. Those in which this rank has none come last, and run on zeros.
     The tensors' last dims are heads, tokens and features. The result is sharded along its tokens.
     """
     group, geometries = leader.group, list(map(Geometry.of, tensors))
     layouts = [_along_tokens(tensors[index], group) for index in (0, 1, 1)]
     tokens = [Tokens(geometry, layout.spans, layout.outer) for geometry, layout in zip(geometries, layouts)]
-    reshard = Reshard.of((tuple(range(group.size)),), group.rank, *tokens, False, False)
-    start, stop = reshard.share.heads
-    heads = slice(start, stop) if start < stop else slice(0, 1)  # an idle rank runs one head of zeros
+    context = leader.context
+    most_heads = context.attention and context.attention.heads
+    reshard = Reshard.of((tuple(range(group.size)),), group.rank, most_heads, *tokens, False, False)
     shards = map(full_tensor, map(local_shard, tensors, layouts))
-    local = attend_by_heads(reshard, group, partial(kernel, heads), *shards)
-    return wrap(local, layouts[0], attention_like(geometries[0], local.size(-1)), leader.context)
+    local = attend_by_heads(reshard, group, kernel, *shards)
+    return wrap(local, layouts[0], attention_like(geometries[0], local.size(-1)), context)
 
 
 def _along_tokens(x: Tensor, group: Group) -> Layout:

@@ -140,15 +140,14 @@ def _resharded(
 ) -> tuple[Kernel, list[Input | None], Layout]:
     group, operands = grid.group, (query, key, value)
     fused = _ring_kernel(query, key, value, mask) if grid.ring.size > 1 else None
-    grid = AttentionGrid.one_row(group) if fused is None else grid
+    grid = grid.in_one_row() if fused is None else grid
     layouts = [
         token_layout(x.layout if isinstance(x, Sharded) else None, x.shape, group) for x in (query, key, key)
     ]
     # With no mask the order of the tokens does not matter, so each rank's can stay together.
     orders = [layout if causal or mask else layout.in_one_segment() for layout in layouts]
-    reshard = Reshard.of(
-        grid.rows, group.rank, *(Tokens(x.geometry, o.spans) for x, o in zip(operands, orders)), causal
-    )
+    tokens = [Tokens(x.geometry, order.spans) for x, order in zip(operands, orders)]
+    reshard = Reshard.of(grid.rows, group.rank, grid.heads, *tokens, causal)
     if fused is None:
         kernel: Kernel = partial(ulysses_attention, reshard, group, causal, scale)
     else:
