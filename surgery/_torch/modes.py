@@ -1,9 +1,18 @@
-"""The state of dispatch modes that torch keeps for the whole process."""
+"""What a dispatch mode that stands in for the kernels needs to know of torch."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
+import torch
+from torch._ops import OpOverload
 from torch.utils._python_dispatch import BaseTorchDispatchMode, _disable_current_modes
+
+
+@cache
+def has_cpu_kernel(op: OpOverload) -> bool:
+    """Some composite operators have one too, such as ``silu_backward``, and are then not decomposed."""
+    return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CPU))
 
 
 @contextmanager

@@ -77,7 +77,7 @@ def _priced(
             for workload in workloads:
                 calls = tuple((call.method, call.args, call.kwargs) for call in workload.calls)
                 simulator = Simulator(holder, passes, ModelCall("call_all", calls, {}))
-                (cost, *_), _ = simulator.run(0, ranks if strategy.sizes else 1, strategy.sizes or None)
+                cost = simulator.run(0, ranks if strategy.sizes else 1, dict(strategy.sizes) or None).ranks[0]
                 seconds += workload.times * hardware.estimate([cost]).seconds
                 peak = with_communicators(cost, hardware).peak_bytes - cost.weight_bytes
                 activation_bytes = max(activation_bytes, peak)

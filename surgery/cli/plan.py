@@ -19,8 +19,12 @@ from surgery.demo import InputError
 from surgery.pipeline.call import PipelineSchedule
 
 _NUMBER = r"(\d+\.?\d*(?:e[-+]?\d+)?|\.\d+)"
-# In transformers, and in diffusers.
-_CHECKPOINTING = ("gradient_checkpointing_enable", "enable_gradient_checkpointing")
+# In transformers, in its earlier releases, and in diffusers.
+_CHECKPOINTING = (
+    "activation_checkpointing_enable",
+    "gradient_checkpointing_enable",
+    "enable_gradient_checkpointing",
+)
 _PREFIXES = "kmgtp"
 _TIME_UNITS = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "\u00b5s": 1e-6, "\u03bcs": 1e-6, "ns": 1e-9}
 

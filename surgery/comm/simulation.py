@@ -16,6 +16,11 @@ _current: ContextVar["Simulation | None"] = ContextVar("simulation", default=Non
 simulation = _current.get
 
 
+def has_values() -> bool:
+    """False in a simulation on fake tensors."""
+    return (job := simulation()) is None or job.has_values
+
+
 class Peers(Protocol):
     """A link to the ``ranks`` that are played together with this one. Ranks are global."""
 
@@ -37,6 +42,7 @@ class Simulation:
         device_type: Its tensors are sent from where they are, and not by way of the host.
         has_values: False if its tensors are fake, so that there is nothing to measure.
         peers: Within a group of these alone, sends and broadcasts do arrive.
+        link: Given the sizes of a collective's messages out and in. Its result is called to wait for them.
     """
 
     def __init__(
@@ -48,8 +54,9 @@ class Simulation:
         device_type: str = "cpu",
         has_values: bool = True,
         peers: Peers | None = None,
+        link: Callable[[Sequence[int], Sequence[int]], Callable[[], None]] | None = None,
     ) -> None:
-        self.has_values, self._peers = has_values, peers
+        self.has_values, self._peers, self.link = has_values, peers, link
         self.rank, self.world_size, self.counts, self.receive = rank, world_size, counts, receive
         self._backends = ",".join(f"{kind}:simulated" for kind in dict.fromkeys(["cpu", device_type]))
         self._groups: dict[tuple[int, tuple[int, ...]], _ProcessGroup] = {}
@@ -64,8 +71,8 @@ class Simulation:
 
     @property
     def communicators(self) -> int:
-        """How many process groups this rank has made."""
-        return len(self._groups)
+        """How many process groups this rank has made. One of a further channel counts once it is used."""
+        return sum(not channel or group.is_used for (channel, _), group in self._groups.items())
 
     def process_group(self, ranks: tuple[int, ...], channel: int = 0) -> Any:
         if (channel, ranks) not in self._groups:
@@ -81,10 +88,12 @@ class Simulation:
 class _Done:
     """Like real work, it keeps its buffers alive."""
 
-    def __init__(self, buffers: Sequence[Tensor]) -> None:
-        self._buffers = buffers
+    def __init__(self, buffers: Sequence[Tensor], on_wait: Callable[[], None] | None) -> None:
+        self._buffers, self._on_wait = buffers, on_wait
 
     def wait(self, *_: Any) -> bool:
+        if self._on_wait is not None:
+            self._on_wait()
         return True
 
     def is_completed(self) -> bool:
@@ -97,6 +106,7 @@ class _ProcessGroup:
     def __init__(self, world: Simulation, ranks: tuple[int, ...]) -> None:
         self._world, self._rank, self._size = world, ranks.index(world.rank), len(ranks)
         self._ranks, self._peers = ranks, world.peers_among(ranks)
+        self.is_used = False
         shown = ranks if len(ranks) <= 4 else (*ranks[:2], "...", ranks[-1])
         self.group_name = f"ranks {', '.join(map(str, shown))}"
 
@@ -110,8 +120,9 @@ class _ProcessGroup:
         self, inbox: Tensor, outbox: Tensor, incoming: list[int], outgoing: list[int], _: Any
     ) -> _Done:
         self._world.receive(inbox)
-        self._count(self._remote_bytes(outbox, outgoing), self._remote_bytes(inbox, incoming))
-        return _Done([inbox, outbox])
+        return self._start(
+            [inbox, outbox], self._remote_bytes(outbox, outgoing), self._remote_bytes(inbox, incoming)
+        )
 
     alltoall_base = all_to_all_single  # its name in earlier releases of torch
 
@@ -121,8 +132,7 @@ class _ProcessGroup:
             self._peers.gather(None, self._ranks)  # it begins when the last rank arrives
         self._world.receive(tensors[0])
         shares = [-(-tensors[0].nbytes // self._size)] * (2 * (self._size - 1))
-        self._count(shares, shares)
-        return _Done(tensors)
+        return self._start(tensors, shares, shares)
 
     def all_gather_single(self, inbox: Tensor, outbox: Tensor, _: Any) -> _Done:
         return self._once_round(inbox, outbox, outbox.nbytes)
@@ -134,8 +144,7 @@ class _ProcessGroup:
 
     def _once_round(self, inbox: Tensor, outbox: Tensor, shard_bytes: int) -> _Done:
         self._world.receive(inbox)
-        self._count(*[[shard_bytes] * (self._size - 1)] * 2)
-        return _Done([inbox, outbox])
+        return self._start([inbox, outbox], *[[shard_bytes] * (self._size - 1)] * 2)
 
     def broadcast(self, tensors: list[Tensor], options: Any) -> _Done:
         """As one message, since the backends relay it."""
@@ -153,16 +162,14 @@ class _ProcessGroup:
         if self._peers:
             for target in targets:
                 self._peers.send(tensors[0], self._ranks[target], topic)
-        self._count([tensors[0].nbytes], [])
-        return _Done(tensors)
+        return self._start(tensors, [tensors[0].nbytes], [])
 
     def _receive(self, tensors: list[Tensor], source: int, topic: str) -> _Done:
         if self._peers:
             self._peers.receive(tensors[0], self._ranks[source], topic)
         else:
             self._world.receive(tensors[0])
-        self._count([], [tensors[0].nbytes])
-        return _Done(tensors)
+        return self._start(tensors, [], [tensors[0].nbytes])
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"a simulated process group has no {name}")
@@ -172,8 +179,10 @@ class _ProcessGroup:
         row_bytes = tensor.nbytes // max(len(tensor), 1)
         return [count * row_bytes for rank, count in enumerate(rows) if count and rank != self._rank]
 
-    def _count(self, sent: Sequence[int], received: Sequence[int]) -> None:
+    def _start(self, buffers: list[Tensor], sent: Sequence[int], received: Sequence[int]) -> _Done:
+        self.is_used = True
         self._world.counts["collectives"] += 1
         for direction, sizes in ("sent", sent), ("received", received):
             self._world.counts[f"bytes_{direction}"] += sum(sizes)
             self._world.counts[f"messages_{direction}"] += sum(map(bool, sizes))
+        return _Done(buffers, self._world.link(sent, received) if self._world.link else None)

@@ -5,6 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from surgery._torch.bulk import hook_tables, modules_in
+from surgery.comm.simulation import has_values
 from surgery.sharding.subclass import ShardedTensor
 from surgery.state.watch import Watch, root_of
 
@@ -19,7 +20,8 @@ class Backup:
         self._watch = Watch(root_of(model, inputs))
         parts = [x.local if isinstance(x, ShardedTensor) else x for x in self._watch.tensors]
         self._values = Watch(parts, code=False)
-        self._values.keep_copies(x for x in parts if type(x) is Tensor and x.nbytes <= _MOST_SAVED_BYTES)
+        small = (x for x in parts if type(x) is Tensor and x.nbytes <= _MOST_SAVED_BYTES)
+        self._values.keep_copies(small, compare=has_values())
         self._hooks = [(table, dict(table)) for table in hook_tables(modules_in([model]))]
         self._locals = [(x, x.spec, x.local) for x in self._watch.tensors if isinstance(x, ShardedTensor)]
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from surgery._snapshot import set_contents
 from surgery._torch.bulk import modules_in, running_statistics
 from surgery._tree import ATOMS, find
-from surgery.comm.simulation import simulation
+from surgery.comm.simulation import has_values
 from surgery.pipeline.leaves import Leaves
 from surgery.state.effects import Effects
 from surgery.state.watch import HOOKS, OPTIONAL, Change, Changes, Watch, root_of
@@ -113,7 +113,7 @@ class StageWatch(Watch):
 
 def _by_address(tensors: Sequence[Tensor]) -> dict[int, Tensor]:
     """The plain ones. An address is what a weight and its stand-ins in different calls have in common."""
-    if (job := simulation()) and not job.has_values:
+    if not has_values():
         return {}
     plain = list(compress(tensors, map(_PLAIN.__contains__, map(type, tensors))))
     plain = list(compress(plain, map(is_, map(attrgetter("layout"), plain), repeat(torch.strided))))

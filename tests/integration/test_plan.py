@@ -66,6 +66,36 @@ def test_the_command(command):
     assert status == 1 and "Nothing fits in 1.05 MB" in out and "ulysses=2" in out
 
 
+def tiny_llama():
+    sizes = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=2)).eval()
+
+
+def test_the_command_plans_training(capsys, tmp_path):
+    tiny_llama().save_pretrained(tmp_path)
+
+    def counted(*flags):
+        job = [str(tmp_path), "-p", "ulysses", "-n", "1", "-i", "2x256:int64", "labels=2x256:int64", "--json"]
+        assert main(["plan", *job, *flags]) == 0
+        return json.loads(capsys.readouterr().out)["alone"]["counted"][0]
+
+    plain, lean = counted("--train"), counted("--train", "sgd", "--checkpointing", "--autocast", "bfloat16")
+    assert plain["optimizer_bytes"] > 2 * plain["gradient_bytes"] > 0 == lean["optimizer_bytes"]
+    assert (
+        lean["flops"] > plain["flops"]
+        and lean["saved_activation_bytes"] < plain["saved_activation_bytes"] / 2
+    )
+
+
+def test_only_loras_own_weights_have_gradients_and_state():
+    peft = pytest.importorskip("peft")
+    model = peft.get_peft_model(tiny_llama(), peft.LoraConfig(r=2))
+    ids = torch.ones(2, 16, dtype=torch.long)
+    (cost,) = plan(model, "ulysses", {"input_ids": ids, "labels": ids}, 2, ranks=[0], train="Adamax").ranks
+    trained = [weight.nbytes for weight in model.parameters() if weight.requires_grad]
+    assert (cost.gradient_bytes, cost.optimizer_bytes) == (sum(trained), 2 * sum(trained) + 4 * len(trained))
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -75,6 +105,10 @@ def test_the_command(command):
         ("-n 8 --memory 80GB", "also needs --speed and --bandwidth"),
         ("-n 8 --bandwidth 400Gbps", "bits or bytes"),
         ("-n 8 --memory 80 --speed 1T --bandwidth 1G", "memory is in bytes"),
+        ("-n 8 --checkpointing", "give --train too"),
+        ("-n 8 --train --checkpointing", "needs a model that has"),
+        ("-n 8 --train adamv", "Did you mean"),
+        ("-n 8 --autocast float64", "takes bfloat16 or float16"),
         ("-n 8 -i 1x8x7", "can't simulate one device: in 0.qkv"),
     ],
 )

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from surgery._rng import RNG
 from surgery._torch import without_any_torch_function, without_dispatch_modes
+from surgery.analysis.planning.clock import Clock
 from surgery.analysis.planning.memory import Ledger
 
 T = TypeVar("T")
@@ -105,17 +106,11 @@ class Cohort:
 
 
 class Member:
-    """One rank's end of a cohort. Each message bears the time of its sending, which the receiver waits for.
+    """One rank's end of a cohort. A message bears the time of its sending, which the receiver awaits."""
 
-    Args:
-        busy: Gives the time that this rank has worked so far.
-    """
-
-    def __init__(self, cohort: Cohort, rank: int, ledger: Ledger, busy: Callable[[], float]) -> None:
+    def __init__(self, cohort: Cohort, rank: int, ledger: Ledger, clock: Clock) -> None:
         self.ranks = cohort.ranks
-        self._cohort, self._rank, self._ledger, self._busy = cohort, rank, ledger, busy
-        #: The time that it has waited.
-        self.idle = 0.0
+        self._cohort, self._rank, self._ledger, self._clock = cohort, rank, ledger, clock
 
     def send(self, tensor: Tensor, target: int, topic: str) -> None:
         with without_any_torch_function():
@@ -136,11 +131,11 @@ class Member:
         return [self._collect(rank, "gather") for rank in ranks]
 
     def _post(self, value: Any, target: int, topic: str) -> None:
-        self._cohort.post((self._rank, target, topic), (self._busy() + self.idle, value))
+        self._cohort.post((self._rank, target, topic), (self._clock.busy + self._clock.idle, value))
 
     def _collect(self, source: int, topic: str) -> Any:
         sent_at, value = self._cohort.collect((source, self._rank, topic))
-        self.idle = max(self.idle, sent_at - self._busy())
+        self._clock.idle = max(self._clock.idle, sent_at - self._clock.busy)
         return value
 
 

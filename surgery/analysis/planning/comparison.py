@@ -33,8 +33,8 @@ class Comparison:
     def best(self) -> Candidate | None:
         """The one to use, which may be ``alone``. None without hardware, or if nothing fits."""
         fitting = [c for c in (self.alone, *self.candidates) if c.estimate and c.estimate.fits]
-        least = min((_estimate(c).seconds for c in fitting), default=0.0)
-        tied = (c for c in fitting if _estimate(c).seconds <= TIE * least)
+        least = min(map(_pace, fitting), default=0.0)
+        tied = (c for c in fitting if _pace(c) <= TIE * least)
         return min(tied, key=lambda candidate: candidate.world_size, default=None)
 
     @property
@@ -53,8 +53,8 @@ class Comparison:
         return [leaders[size] for size in sorted(leaders)]
 
     def speed_up(self, candidate: Candidate) -> float:
-        """Modelled, against one device."""
-        time = _estimate(candidate).seconds
+        """Modelled, against one device, in batches a second."""
+        time = _pace(candidate)
         return _estimate(self.alone).seconds / time if time else 1.0
 
     @property
@@ -82,6 +82,11 @@ def _estimate(candidate: Candidate) -> Estimate:
     return candidate.estimate
 
 
+def _pace(candidate: Candidate) -> float:
+    """The seconds for each batch."""
+    return _estimate(candidate).seconds / candidate.replicas
+
+
 def _warnings(leaders: Iterable[Candidate]) -> Iterator[str]:
     fastest = None
     for candidate in leaders:
@@ -95,7 +100,7 @@ def _warnings(leaders: Iterable[Candidate]) -> Iterator[str]:
         if estimate.bubble_seconds > estimate.busy_seconds / 2:
             share = estimate.bubble_seconds / estimate.seconds
             yield f"The busiest stage of {candidate} waits {share:.0%} of the time: use more micro-batches."
-        if fastest is not None and estimate.seconds > _estimate(fastest).seconds:
+        if fastest is not None and _pace(candidate) > _pace(fastest):
             yield f"More devices are slower: {candidate} takes longer than {fastest}."
         elif estimate.fits:
             fastest = candidate

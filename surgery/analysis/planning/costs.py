@@ -43,6 +43,8 @@ class RankCost:
     saved_activation_bytes: int = 0
     #: What the gradients and the activations take by turns, since the ones grow as the others are freed.
     reused_bytes: int = 0
+    #: How long it waits for messages that its arithmetic does not hide. Modelled, for training on hardware.
+    exposed_seconds: float | None = None
     #: Its pipeline stage, if there are several.
     stage: int | None = None
     #: The share of the time in which it waits for other stages. It is modelled; without hardware, from flops.
@@ -94,6 +96,8 @@ class Candidate:
     #: What the passes report of how they spread the call.
     notes: tuple[str, ...] = ()
     estimate: Estimate | None = None
+    #: How many batches it takes at once, if each replica passes its own.
+    replicas: int = 1
 
     @property
     def has_stages(self) -> bool:
@@ -115,7 +119,7 @@ class Candidate:
         """A key that puts those that fit first, by time, and then the others by memory."""
         if self.estimate is None:
             return ()
-        return 0 if self.estimate.fits else self.most("peak_bytes"), self.estimate.seconds
+        return 0 if self.estimate.fits else self.most("peak_bytes"), self.estimate.seconds / self.replicas
 
     def __str__(self) -> str:
         return mesh_name(self.world_size, self.mesh)

@@ -42,7 +42,7 @@ def scaling(forecast: Forecast) -> "Figure":
     if (alone := forecast.alone.estimate) is None:
         chart.figure.suptitle("Counted arithmetic of the busiest rank")
         chart.line("arithmetic", lambda c: c.most("flops"), _TOTAL)
-        chart.line("ideal", lambda c: forecast.alone.most("flops") / c.world_size, _GUIDE)
+        chart.line("ideal", lambda c: forecast.alone.most("flops") * c.replicas / c.world_size, _GUIDE)
         return chart.finished(partial(quantity, unit="FLOP"))
     time = attrgetter("estimate.seconds")
     chart.line("total", time, _TOTAL)
@@ -50,7 +50,7 @@ def scaling(forecast: Forecast) -> "Figure":
     chart.line("communication", attrgetter("estimate.communication_seconds"), _SECOND)
     chart.line("host", attrgetter("estimate.host_seconds"), _THIRD)
     chart.line("bubble", attrgetter("estimate.bubble_seconds"), _FOURTH)
-    chart.line("ideal", lambda c: alone.seconds / c.world_size, _GUIDE)
+    chart.line("ideal", lambda c: alone.seconds * c.replicas / c.world_size, _GUIDE)
     chart.line("does not fit", lambda c: 0 if c.estimate and c.estimate.fits else time(c), _TOO_LARGE)
     return chart.finished(seconds)
 

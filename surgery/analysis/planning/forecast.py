@@ -48,6 +48,7 @@ class Forecast(Comparison):
         return {
             "world_size": candidate.world_size,
             "mesh": candidate.mesh,
+            **({"replicas": candidate.replicas} if candidate.replicas > 1 else {}),
             "notes": list(candidate.notes),
             "counted": [_without(unused, _counted(rank)) for rank in candidate.ranks],
             "modelled": _without(unused, modelled),
@@ -59,7 +60,7 @@ def _without(names: tuple[str, ...], figures: dict[str, Any]) -> dict[str, Any]:
 
 
 def _counted(rank: RankCost) -> dict[str, Any]:
-    figures = _without((*_MODELLED, "bubble", "bubble_seconds"), vars(rank))
+    figures = _without((*_MODELLED, "exposed_seconds", "bubble", "bubble_seconds"), vars(rank))
     gathers = [{"module": path, "operation": op, "count": n} for (path, op), n in rank.gathers.most_common()]
     replicated = [x._asdict() | {"shape": list(x.shape), "remedy": x.remedy} for x in rank.replicated]
     return figures | {"gathers": gathers, "replicated": replicated}

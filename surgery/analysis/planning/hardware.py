@@ -50,7 +50,7 @@ class Hardware:
             raise ValueError(f"communicator_memory is in bytes, as in 400e6, or 0; it can't be {size:g}")
 
     def estimate(self, ranks: Sequence[RankCost]) -> Estimate:
-        """A rank computes and communicates in turn, and the job is as slow as its slowest rank."""
+        """A rank computes and waits for its link in turn, and the job is as slow as its slowest rank."""
         fits = all(with_communicators(rank, self).peak_bytes <= self.memory for rank in ranks)
         estimates = [
             Estimate(rank.flops / self.speed, self._link_seconds(rank), fits, self._host_seconds(rank))
@@ -60,14 +60,19 @@ class Hardware:
         end = max(estimate.busy_seconds + rank.bubble_seconds for estimate, rank in zip(estimates, ranks))
         return replace(busiest, bubble_seconds=end - busiest.busy_seconds)
 
+    def transfer_seconds(self, nbytes: int, messages: int) -> float:
+        return nbytes / self.bandwidth + messages * self.latency
+
     def _host_seconds(self, rank: RankCost) -> float:
         calls = rank.torch_calls + (_SHARDED_CALL - 1) * rank.sharded_calls
         return calls * self.call_time + rank.collectives * self.collective_time
 
     def _link_seconds(self, rank: RankCost) -> float:
+        if rank.exposed_seconds is not None:
+            return rank.exposed_seconds
         return max(
-            rank.bytes_sent / self.bandwidth + rank.messages_sent * self.latency,
-            rank.bytes_received / self.bandwidth + rank.messages_received * self.latency,
+            self.transfer_seconds(rank.bytes_sent, rank.messages_sent),
+            self.transfer_seconds(rank.bytes_received, rank.messages_received),
         )
 
 

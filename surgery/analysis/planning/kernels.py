@@ -12,6 +12,7 @@ _ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 _CONVOLUTION = torch.ops.aten.convolution.default
 _CONVOLUTION_BACKWARD = torch.ops.aten.convolution_backward.default
+_REDUCING_IN_PLACE = {torch.ops.aten.mse_loss.default, torch.ops.aten.smooth_l1_loss.default}
 
 
 def flops(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> int:
@@ -41,6 +42,16 @@ def workspace(op: OpOverload, args: tuple[Any, ...], result: Any) -> int:
     if op is _CONVOLUTION_BACKWARD:
         return int(x.nbytes + weight.nbytes + args[0].nbytes)
     return int(max(x.nbytes + weight.nbytes, result.nbytes))
+
+
+def as_allocated(op: OpOverload, args: tuple[Any, ...], like: Any) -> Any:
+    """The meta result ``like``, on as large a storage as the kernel leaves it for the backward pass.
+
+    Some losses reduce into the buffer that held a term for each element.
+    """
+    if op not in _REDUCING_IN_PLACE or like is None or like.ndim or not torch.is_grad_enabled():
+        return like
+    return like.new_empty(max(args[0].numel(), 1)).as_strided((), ())
 
 
 def _convolution_backward_flops(

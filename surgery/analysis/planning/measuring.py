@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from surgery._torch import storage_id
 from surgery._tree import find
 from surgery.analysis.call import ModelCall
-from surgery.analysis.planning.cohort import Member
+from surgery.analysis.planning.clock import Clock
 from surgery.analysis.planning.host import CallCounter, StepCounter
 from surgery.analysis.planning.meter import Meter, ReadGuard
 from surgery.analysis.planning.training import Training
@@ -27,13 +27,11 @@ Inputs = Callable[[], tuple[ModelCall, Any]]
 Blaming = Callable[[], AbstractContextManager[None]]
 
 
-def measure_call(
-    model: Any, inputs: Inputs, meter: Meter, member: Member | None, blaming: Blaming
-) -> dict[str, Any]:
+def measure_call(model: Any, inputs: Inputs, meter: Meter, clock: Clock, blaming: Blaming) -> dict[str, Any]:
     """The first call, without gradients."""
     ledger = meter.ledger
     weight_bytes, start = _weight_bytes(model, meter), ledger.live
-    _restart(meter, member)
+    clock.restart()
     call, _ = inputs()
     ledger.restart_peak()
     with blaming(), meter, ReadGuard(ledger), CallCounter(meter, meter.counts):
@@ -48,7 +46,7 @@ def measure_call(
 
 
 def measure_step(
-    training: Training, model: Any, inputs: Inputs, meter: Meter, member: Member | None, blaming: Blaming
+    training: Training, model: Any, inputs: Inputs, meter: Meter, clock: Clock, blaming: Blaming
 ) -> dict[str, Any]:
     """The second step. In the first, the optimizer makes its state and the passes learn the model's order."""
     ledger = meter.ledger
@@ -61,7 +59,8 @@ def measure_step(
         for weight in _parameters(model):
             weight.grad = None
         at_backward.clear()
-        _restart(meter, member)
+        meter.sharded_nodes.clear()
+        clock.restart()
         earlier_gathers, given = report(model).gathers, inputs()
         ledger.restart_peak()
         ledger.history = []
@@ -106,13 +105,6 @@ def _few_microbatches(model: Any) -> Iterator[None]:
             stack.callback(vars(stages).update, microbatches=stages.microbatches)
             vars(stages).update(microbatches=min(stages.microbatches, 2))
         yield
-
-
-def _restart(meter: Meter, member: Member | None) -> None:
-    meter.counts.clear()
-    meter.sharded_nodes.clear()
-    if member is not None:
-        member.idle = 0.0
 
 
 def _parameters(model: Any) -> list[nn.Parameter]:

@@ -20,8 +20,9 @@ from surgery._torch import (
     written_tensors,
 )
 from surgery._torch.exporting import FUNCTIONAL_COLLECTIVES
+from surgery._torch.modes import has_cpu_kernel
 from surgery._tree import map_operands, map_result, operands
-from surgery.analysis.planning.kernels import flops, workspace
+from surgery.analysis.planning.kernels import as_allocated, flops, workspace
 from surgery.analysis.planning.memory import Ledger, is_small
 
 aten = torch.ops.aten
@@ -56,7 +57,7 @@ class Meter(TorchDispatchMode):
             self.unread.difference_update(map(storage_id, operands(args, kwargs)))
         if not self.ledger.original_weights.isdisjoint(map(id, args)):
             raise RuntimeError("it reaches the original model, as through a global, and not only its copy")
-        if is_composite(func):
+        if is_composite(func) and not has_cpu_kernel(func):
             with self:
                 return decompose(func, args, kwargs)
         if func is aten.lift_fresh.default and args[0].is_cpu:  # from torch.tensor
@@ -92,7 +93,7 @@ class Meter(TorchDispatchMode):
         for tensor in written:
             self.ledger.forget(tensor)
         if not returns_an_argument(op):
-            return map_result(self.ledger.fake, like)
+            return map_result(self.ledger.fake, as_allocated(op, args, like))
         if isinstance(like, Tensor) and like.shape != written[0].shape:
             raise RuntimeError(f"{op} resizes its output")
         return written[0] if isinstance(like, Tensor) else tuple(written)

@@ -112,6 +112,8 @@ def _stages(candidate: Candidate, hardware: Hardware | None) -> _Section:
 
 def _footnotes(forecast: Comparison) -> list[str]:
     notes = [f"fallback gathers: {forecast.featured.gathers.total()}", *forecast.featured.notes]
+    if any(candidate.replicas > 1 for candidate in forecast.candidates):
+        notes.append("the inputs are one replica's batch, so meshes are compared in batches a second")
     if hardware := forecast.hardware:
         host = (
             f"{seconds(hardware.call_time)} a torch call and {seconds(hardware.collective_time)} a collective"

@@ -52,11 +52,11 @@ class Search:
             return []
 
     def _extended(self, candidate: Candidate, ranks: Sequence[int]) -> Candidate:
-        known, notes = {cost.rank: cost for cost in candidate.ranks}, candidate.notes
+        known = {cost.rank: cost for cost in candidate.ranks}
         for rank in (rank for rank in ranks if rank not in known):
-            new, said = self.simulator.run(rank, candidate.world_size, candidate.mesh)
-            notes = said if rank < min(known, default=rank + 1) else notes
-            known.update((cost.rank, with_communicators(cost, self.hardware)) for cost in new)
+            new = self.simulator.run(rank, candidate.world_size, candidate.mesh)
+            candidate = new if all(rank < other for other in known) else candidate  # the first rank's notes
+            known.update((cost.rank, with_communicators(cost, self.hardware)) for cost in new.ranks)
         costs = tuple(known[rank] for rank in sorted(known))
         estimate = self.hardware.estimate(costs) if self.hardware else None
-        return replace(candidate, ranks=costs, notes=notes, estimate=estimate)
+        return replace(candidate, ranks=costs, estimate=estimate)

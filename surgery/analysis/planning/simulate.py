@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +16,15 @@ from surgery._torch.compiler import eagerly
 from surgery._torch.modes import keeping_dispatch_flags
 from surgery._tree import find
 from surgery.analysis.call import ModelCall
+from surgery.analysis.planning.clock import Clock
 from surgery.analysis.planning.cohort import Cohort, Member
-from surgery.analysis.planning.costs import RankCost
+from surgery.analysis.planning.costs import Candidate, RankCost
 from surgery.analysis.planning.fake_model import Original
 from surgery.analysis.planning.guidance import credit_guidance
 from surgery.analysis.planning.hardware import Hardware
 from surgery.analysis.planning.measuring import measure_call, measure_step, wrappers_in
 from surgery.analysis.planning.memory import Ledger
+from surgery.analysis.planning.meshes import Sizes
 from surgery.analysis.planning.meter import Meter, ReadGuard
 from surgery.analysis.planning.repeats import Repeats
 from surgery.analysis.planning.training import Training
@@ -32,22 +34,13 @@ from surgery.mesh.mesh import AXES, Mesh
 from surgery.pipeline.runner import Runner
 from surgery.registry.base import Pass
 from surgery.reporting import report
-from surgery.rewrite import paths
+from surgery.rewrite import history, paths
 from surgery.sharding.inputs import Dims, from_local, shard_shape
 from surgery.tiling.runner import TileRunner
 
 
 class SimulationError(RuntimeError):
     """The call fails, or can't be made on shapes alone."""
-
-
-class _Played(NamedTuple):
-    cost: RankCost
-    #: What the passes report of how they spread the call.
-    notes: tuple[str, ...]
-    #: On the clock of ``Simulator._busy``.
-    busy: float
-    idle: float
 
 
 class _HasStages(Exception):
@@ -64,7 +57,7 @@ class Simulator:
         passes: By the dotted path of the module that they are for.
         input_dim: How the first tensor input is sharded, if it is.
         training: The step that the call is part of, if any.
-        hardware: It decides how long pipeline stages wait for each other.
+        hardware: It decides how long a rank waits for other stages, and for messages beside its arithmetic.
     """
 
     def __init__(
@@ -82,31 +75,29 @@ class Simulator:
         self._inputs = Original((call.args, call.kwargs, training and training.target))
         self._scripts: dict[int, Any] = {}
 
-    def run(
-        self, rank: int, world_size: int, mesh: Mapping[str, int] | None
-    ) -> tuple[list[RankCost], tuple[str, ...]]:
-        """The cost of the rank, or of each stage of its pipeline, and what the passes report of the call."""
+    def run(self, rank: int, world_size: int, mesh: Sizes | None) -> Candidate:
+        """With the cost of that rank, or of each stage of its pipeline, and without an estimate."""
         try:
-            alone = self._play(world_size, mesh, None, rank)
-            return [alone.cost], alone.notes
+            return self._play(world_size, mesh, None, rank)[0]
         except _HasStages as found:
             cohort = Cohort(found.ranks)
         # The threads set global flags of torch's in no nested order. These two put them back.
         with inference(), keeping_dispatch_flags():
             stages = cohort.run(partial(self._play, world_size, mesh, cohort))
-        end, costs = max(stage.busy + stage.idle for stage in stages.values()), []
-        for number, (cost, _, busy, _) in enumerate(map(stages.__getitem__, cohort.ranks)):
-            share, seconds = 1 - busy / end if end else 0.0, end - busy if self.hardware else 0.0
-            costs.append(replace(cost, stage=number, bubble=share, bubble_seconds=seconds))
-        return costs, stages[rank].notes
+        end, costs = max(clock.busy + clock.idle for _, clock in stages.values()), []
+        for number, (played, clock) in enumerate(map(stages.__getitem__, cohort.ranks)):
+            share, seconds = 1 - clock.busy / end if end else 0.0, end - clock.busy if self.hardware else 0.0
+            costs.append(replace(played.ranks[0], stage=number, bubble=share, bubble_seconds=seconds))
+        return replace(stages[rank][0], ranks=tuple(costs))
 
     def _play(
-        self, world_size: int, mesh: Mapping[str, int] | None, cohort: Cohort | None, rank: int
-    ) -> _Played:
+        self, size: int, mesh: Sizes | None, cohort: Cohort | None, rank: int
+    ) -> tuple[Candidate, Clock]:
         ledger, counts = Ledger(), Counter[str]()
         model, meter = self._model.fake_copy(ledger), Meter(ledger, counts)
-        member = Member(cohort, rank, ledger, partial(self._busy, counts)) if cohort else None
-        job = Simulation(rank, world_size, counts, ledger.receive, has_values=False, peers=member)
+        clock = Clock(counts, self.hardware, overlaps=self.training is not None)
+        peers = Member(cohort, rank, ledger, clock) if cohort else None
+        job = Simulation(rank, size, counts, ledger.receive, has_values=False, peers=peers, link=clock.start)
         with job.running(), inference():
             with meter, ReadGuard(ledger):
                 if self.passes:
@@ -116,22 +107,21 @@ class Simulator:
                 raise _HasStages(pipelines[0])
             self._share_dry_runs(model)
             inputs = partial(self._fake_inputs, meter, mesh)
-            blaming = partial(_blaming_the_call, model, rank, world_size)
+            blaming = partial(_blaming_the_call, model, rank, size)
             if self.training:
-                figures = measure_step(self.training, model, inputs, meter, member, blaming)
+                figures = measure_step(self.training, model, inputs, meter, clock, blaming)
             else:
                 credit_guidance(model, meter)
                 for path in () if pipelines else self.passes or [""]:
                     for module in paths.modules_in(paths.resolve(model, path)).values():
                         Repeats(meter, module)
-                figures = measure_call(model, inputs, meter, member, blaming)
+                figures = measure_call(model, inputs, meter, clock, blaming)
 
         done = report(model)
         figures |= {**counts, "communicators": job.communicators, "replicated": tuple(done.replicated)}
         notes = (f"{p.name}: {note}" for p in done.passes for note in (*p.notes, p.last_call) if note)
-        return _Played(
-            RankCost(rank, **figures), tuple(notes), self._busy(counts), member.idle if member else 0
-        )
+        cost = RankCost(rank, exposed_seconds=clock.exposed, **figures)
+        return Candidate(size, mesh, (cost,), tuple(notes), replicas=_replicas(model)), clock
 
     def _fake_inputs(self, meter: Meter, mesh: Mapping[str, int] | None) -> tuple[ModelCall, Any]:
         """The call, and the target of the loss."""
@@ -140,13 +130,6 @@ class Simulator:
             with meter:
                 args, kwargs = _with_sharded_input((args, kwargs), self.input_dim, mesh)
         return ModelCall(self.call.method, args, kwargs), target
-
-    def _busy(self, counts: Counter[str]) -> float:
-        """How long the work in ``counts`` takes. Without hardware, arithmetic stands for time."""
-        if self.hardware is None:
-            return counts["flops"]
-        figures: dict[str, Any] = dict(counts)
-        return self.hardware.estimate([RankCost(0, 0, 0, 0, Counter(), **figures)]).seconds
 
     def _share_dry_runs(self, model: Any) -> None:
         """Keep ``vae_tile``'s dry runs between simulations: every rank and mesh finds the same tiles."""
@@ -170,6 +153,12 @@ def inference() -> Iterator[None]:
     on_host = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
     with on_host, torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]), eagerly():
         yield
+
+
+def _replicas(model: Any) -> int:
+    """How many pass batches of their own."""
+    steps = (step for _, step in history.all_steps(model) if getattr(step.applied, "has_replicas", False))
+    return max((len(step.mesh.partition(*step.applied.axes)[0]) for step in steps), default=1)
 
 
 @contextmanager
