@@ -40,11 +40,20 @@ class BatchPass(Pass):
     def __post_init__(self) -> None:
         check_batch_dim(self.dim)
 
-    def plan(self, plan: Plan) -> None:
+    @property
+    def has_replicas(self) -> bool:
+        """Whether the ranks along its axis each get data of their own, so that it shards nothing."""
+        return False
+
+    def with_earlier(self, plan: Plan) -> "list[BatchPass]":
         passes = [self, *(other for other in plan.earlier if isinstance(other, BatchPass))]
-        axes = [axis for other in passes for axis in other.axes]
-        if len(set(axes)) < len(axes):
+        if len({other.axes for other in passes}) < len(passes):
             raise ValueError(f"{plan.report.name} conflicts with itself: it is already applied")
+        return passes
+
+    def plan(self, plan: Plan) -> None:
+        passes = [other for other in self.with_earlier(plan) if not other.has_replicas]
+        axes = [axis for other in passes for axis in other.axes]
         dim = next((other.dim for other in passes if other.dim is not None), None)
         group = plan.mesh.group(*sorted(axes)).with_role(Role.BATCH)
         context = Context.of(plan)
@@ -69,6 +78,10 @@ class BatchPass(Pass):
             keep_padding_zero(plan, set(modules.values()))
             watch_entries(plan, group, context, set(modules.values()))
             plan.note(f"the batch is sharded {group.size}-way")
+
+
+def has_replicas(passes: Iterable[object]) -> bool:
+    return any(isinstance(each, BatchPass) and each.has_replicas for each in passes)
 
 
 def _blocks_in(modules: Iterable[nn.Module]) -> list[nn.Module]:

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from surgery.comm.group import Group, Role
+from surgery.comm.group import Channel, Group, Role
 from surgery.passes._batch import batch_of, check_batch_dim
 from surgery.passes._boundaries import entry_points, has_method, keep_padding_zero
 from surgery.passes._transformers import attention_modules
@@ -76,7 +76,7 @@ class PipelineParallelPass(Pass):
             plan.wrap(path, StagedBlock(block, path, placement), placement.describe(block))
         _place_weights(plan, placement, context)
 
-        back = Group.from_partition(parts, channel=1)
+        back = Group.from_partition(parts, Channel.BACKWARD_SENDS)
         stages = Stages(plan.model, placement, back, self.microbatches, context)
         around = select(
             plan.model, lambda _, m: m not in blocks and not blocks.keys().isdisjoint(m.modules())

@@ -1,6 +1,7 @@
 """Rewrite PyTorch modules so that unmodified models run across several devices."""
 
 from surgery import _pickles, auto, fx, integrations, passes, plot  # noqa: F401
+from surgery._reducers import no_sync
 from surgery.analysis.planning import Hardware, plan
 from surgery.analysis.running import run
 from surgery.analysis.verification.verify import verify
@@ -42,6 +43,7 @@ __all__ = [
     "init",
     "list_passes",
     "load_checkpoint",
+    "no_sync",
     "parallel_vae_tile",
     "parallelize",
     "passes",

@@ -11,6 +11,7 @@ from surgery.comm.consistency import CALLERS, Callers
 from surgery.comm.group import Ranks
 from surgery.comm.world import position
 from surgery.mesh.mesh import spanned
+from surgery.passes._batch import has_replicas
 from surgery.pipeline.runner import Runner
 from surgery.rewrite.edits import Retype, Wrap
 from surgery.rewrite.history import Step, all_steps, own_steps
@@ -46,6 +47,7 @@ def record_callers(model: nn.Module, everyone: Ranks) -> None:
     if len(everyone) == 1 or not own or position()[0] not in (mesh := own[-1].mesh).ranks:
         return
     inner = [step for _, step in all_steps(model) if step.applied.axes and step.mesh == mesh]
+    apart = {"data"} if has_replicas(step.applied for step in inner) else set()  # each makes its own calls
     lines: dict[frozenset[str], Ranks] = {}
 
     def ranks_along(axes: frozenset[str]) -> Ranks:
@@ -56,7 +58,7 @@ def record_callers(model: nn.Module, everyone: Ranks) -> None:
     for owner, methods in _steps_by_method(list(dict.fromkeys([*own, *inner]))):
         callers = {}
         for name, steps in methods.items():
-            axes = frozenset(axis for step in steps for axis in spanned(step.applied.axes))
+            axes = frozenset(axis for step in steps for axis in spanned(step.applied.axes)) - apart
             if len(steps) > 1 and set(everyone).issuperset(ranks_along(axes)):
                 callers[name] = Callers(ranks_along(axes), ranks_along(axes - {"cfg"}))
         if callers:

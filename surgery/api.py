@@ -10,6 +10,7 @@ from torch import nn
 from surgery._callers import record_callers
 from surgery._names import unknown
 from surgery._pass_check import check_same_model, same_passes
+from surgery._reducers import add_reducer
 from surgery.comm.group import Ranks
 from surgery.comm.weights import splitting
 from surgery.layers.quantised import SplitQuantised
@@ -119,6 +120,7 @@ def _apply_all(
             _check_nesting(root)
         for target in targets.values():
             record_callers(target, everyone)
+            add_reducer(target)
     except BaseException:
         for step in reversed(steps):
             step.revert()

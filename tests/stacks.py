@@ -65,6 +65,19 @@ class Stack(nn.Module):
         return self.head(x + skip)
 
 
+class Calling(nn.Module):
+    """Its forward is ``function(self, x)``."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function = function
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
 def full_gradients(model):
     return {name: full_tensor(p.grad) for name, p in model.named_parameters() if p.grad is not None}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from enum import Enum
+from enum import Enum, IntEnum
 from functools import cached_property
 from typing import Any
 
@@ -41,6 +41,15 @@ class Role(Enum):
     STAGE = 7
 
 
+class Channel(IntEnum):
+    """Each has its own process groups, whose collectives neither wait for another's nor keep their order."""
+
+    MAIN = 0
+    BACKWARD_SENDS = 1
+    GRADIENTS = 2
+    WEIGHTS = 3
+
+
 @dataclass(frozen=True)
 class Group:
     """``ranks`` are global; ``rank`` is this process's index among them.
@@ -53,6 +62,8 @@ class Group:
     handle: Any = field(default=None, compare=False, repr=False)
     role: Role = Role.POSITIONS
     level: int = 0
+    #: For a group that splits weights among replicas with data of their own: one rank of each replica.
+    replicas: "Group | None" = field(default=None, compare=False, repr=False)
 
     @property
     def size(self) -> int:
@@ -106,7 +117,7 @@ class Group:
         return Group(tuple(dist.get_process_group_ranks(source)), dist.get_rank(source), source)
 
     @staticmethod
-    def from_partition(partition: Sequence[Sequence[int]], channel: int = 0) -> "Group":
+    def from_partition(partition: Sequence[Sequence[int]], channel: int = Channel.MAIN) -> "Group":
         """This rank's part of ``partition``. Every rank in it must make the same call.
 
         The process groups are separate from the user's, whose collectives may then interleave freely.

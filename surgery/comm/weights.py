@@ -80,6 +80,16 @@ class WeightWatch:
             _sources.pop(module, None)
 
 
+def compare_parameters(model: nn.Module, ranks: Ranks) -> None:
+    """For replicas, whose buffers follow their own data."""
+    if has_peers() and settings().check_values:
+        values = Values(samples=not settings().debug)
+        for name, weight in model.named_parameters():
+            values.add(f"the values of {name}", weight)
+        entries = {**values.read(), **_source_values(model, ranks)}
+        check_alike(entries, ranks, advice=_ADVICE, exactly=settings().debug, if_present=True)
+
+
 @contextmanager
 def splitting(weights: Iterable[tuple[nn.Module, str]]) -> Iterator[None]:
     """Goes round the split of these weights, after which no two ranks hold the same values to compare."""

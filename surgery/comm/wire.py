@@ -4,6 +4,8 @@ They are looked up on ``torch.distributed`` for each call, because torch_npu rep
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -16,6 +18,8 @@ from surgery.comm.world import settings
 
 #: A buffer, and the index in the group of the rank that it goes to or comes from.
 Message = tuple[int, Tensor]
+#: What a collective returns that has only been started: a function that waits for it.
+Wait = Any
 
 _HALF = (torch.bfloat16, torch.float16)
 # gloo, NCCL and HCCL all move these. Any other dtype travels as bytes.
@@ -41,30 +45,32 @@ def all_to_all(inbox: Tensor, outbox: Tensor, incoming: list[int], outgoing: lis
     _deliver(landing, inbox)
 
 
-def all_gather(inbox: Tensor, outbox: Tensor, group: Group) -> None:
+def all_gather(inbox: Tensor, outbox: Tensor, group: Group, waits: bool = True) -> Wait:
+    """Unless it ``waits``, this and the next two only start, and the function that they return waits."""
     wire = group.wire_device(inbox.device)
-    landing = _landing(inbox, wire)
-    with waiting_for(group.ranks, "an all-gather"):
-        getattr(dist, ALL_GATHER)(_movable(landing), departing(outbox, wire), group=group.handle)
-    _deliver(landing, inbox)
+    landing, gather = _landing(inbox, wire), getattr(dist, ALL_GATHER)
+    with (waiting := waiting_for(group.ranks, "an all-gather")):
+        work = gather(_movable(landing), departing(outbox, wire), group=group.handle, async_op=not waits)
+    return _deliver(landing, inbox) if waits else partial(_finish, work, waiting, landing, inbox)
 
 
-def reduce_scatter(inbox: Tensor, outbox: Tensor, group: Group) -> None:
+def reduce_scatter(inbox: Tensor, outbox: Tensor, group: Group, waits: bool = True) -> Wait:
     """The backend must be able to sum the dtype."""
     outbox = summand(outbox, group)
     same = (outbox.device, outbox.dtype) == (inbox.device, inbox.dtype)
-    landing = inbox if same else outbox.new_empty(inbox.shape)
-    with waiting_for(group.ranks, "a reduce-scatter"):
-        getattr(dist, REDUCE_SCATTER)(as_real(landing).view(-1), as_real(outbox).view(-1), group=group.handle)
-    _deliver(landing, inbox)
+    landing, scatter = inbox if same else outbox.new_empty(inbox.shape), getattr(dist, REDUCE_SCATTER)
+    with (waiting := waiting_for(group.ranks, "a reduce-scatter")):
+        flat = as_real(landing).view(-1), as_real(outbox).view(-1)
+        work = scatter(*flat, group=group.handle, async_op=not waits)
+    return _deliver(landing, inbox) if waits else partial(_finish, work, waiting, landing, inbox)
 
 
-def all_reduce(buffer: Tensor, group: Group) -> None:
+def all_reduce(buffer: Tensor, group: Group, waits: bool = True) -> Wait:
     """Sum in place. The backend must be able to sum the dtype."""
     total = summand(buffer, group)
-    with waiting_for(group.ranks, "a sum"):
-        dist.all_reduce(as_real(total), group=group.handle)
-    _deliver(total, buffer)
+    with (waiting := waiting_for(group.ranks, "a sum")):
+        work = dist.all_reduce(as_real(total), group=group.handle, async_op=not waits)
+    return _deliver(total, buffer) if waits else partial(_finish, work, waiting, total, buffer)
 
 
 def start_send_recv(
@@ -126,7 +132,13 @@ def _landing(inbox: Tensor, wire: torch.device) -> Tensor:
     return inbox if inbox.device == wire else torch.empty_like(inbox, device=wire)
 
 
-def _deliver(landing: Tensor, inbox: Tensor) -> None:
+def _finish(work: Any, waiting: waiting_for, landing: Tensor, inbox: Tensor) -> None:
+    with waiting:
+        work.wait()
+    _deliver(landing, inbox)
+
+
+def _deliver(landing: Tensor, inbox: Tensor) -> Any:
     if landing is not inbox:
         inbox.copy_(landing)
 

@@ -19,6 +19,7 @@ from surgery._torch.subclasses import is_foreign, is_foreign_wrapper
 from surgery.comm.group import Group
 from surgery.sharding.context import Context
 from surgery.sharding.foreign import groups_beneath, keeping_class, replace_inside
+from surgery.sharding.fully_sharded import in_step
 from surgery.sharding.layout import Layout
 from surgery.sharding.subclass import ForeignView, ShardedTensor
 from surgery.sharding.tensor import distribute, full_tensor
@@ -79,7 +80,7 @@ class SplitQuantised:
         return distribute(x, Layout.of_weight(self.group, x.shape), self.context)
 
     def _gathered(self, x: Tensor) -> Tensor:
-        return full_tensor(x) if isinstance(x, ShardedTensor) and x.group == self.group else x
+        return full_tensor(in_step(x)) if isinstance(x, ShardedTensor) and x.group == self.group else x
 
     def _change(self, function: Callable[[Tensor], Tensor]) -> None:
         weight = getattr(self.module, self.name)

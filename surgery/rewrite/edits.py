@@ -31,6 +31,16 @@ class Edit(Protocol):
     def revert(self) -> None: ...
 
 
+class NoChange:
+    """For a pass that applies to a model and has nothing to change in it."""
+
+    def apply(self) -> None:
+        pass
+
+    def revert(self) -> None:
+        pass
+
+
 @dataclass(eq=False)
 class Replace:
     """Put ``new`` wherever ``old`` is in ``model``. It takes over the hooks and the train/eval mode."""

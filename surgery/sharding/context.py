@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Generic, TypeVar, cast
 from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import torch
@@ -17,16 +17,21 @@ from surgery.rewrite.plan import Plan
 from surgery.rewrite.replicated import Replicated
 from surgery.sharding.attention.grid import AttentionGrid
 
+T = TypeVar("T")
 
-class _WeakModel:
+
+class _Weak(Generic[T]):
     """A gradient refers to its context. The collector can't see ``.grad``, so that must close no cycle."""
 
-    def __get__(self, context: Any, owner: type) -> nn.Module | None:
-        model: nn.Module | None = context and context._model and context._model()
-        return model
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = f"_{name}"
 
-    def __set__(self, context: Any, model: nn.Module | None) -> None:
-        context._model = None if model is None else ref(model)
+    def __get__(self, context: Any, owner: type) -> T | None:
+        reference = context and getattr(context, self._name)
+        return cast("T | None", reference and reference())
+
+    def __set__(self, context: Any, value: T | None) -> None:
+        setattr(context, self._name, None if value is None else ref(value))
 
 
 @dataclass(eq=False)
@@ -58,7 +63,7 @@ class Context:
     It also keeps the specs and plans of its tensors, which so go when the model does.
     """
 
-    model: _WeakModel = _WeakModel()
+    model: _Weak[nn.Module] = _Weak()
     #: None for tensors of one rank, where a gather is only a copy.
     gathers: Counter[tuple[str, str]] | None = field(default_factory=Counter)
     strict: bool = False
@@ -73,6 +78,8 @@ class Context:
     replicated: Replicated | None = None
     #: The spatial dims that its convolutions shard, each with its group, if there are several.
     grid: tuple[tuple[int, Group], ...] = ()
+    #: For fully sharded weights, what gathers them.
+    blocks: _Weak[Any] = _Weak()
 
     specs: WeakValueDictionary[Any, Any] = field(init=False, repr=False)
     plans: dict[Any, Any] = field(init=False, repr=False)
@@ -112,17 +119,17 @@ class Context:
                 f"{operation} has no rule for this sharded input, and strict=True forbids a gather"
             )
         if self.gathers is not None:
-            self.gathers[self._running_module(), operation] += 1
+            self.gathers[self.running_module(), operation] += 1
 
     def note_whole(self, kind: str, shape: Sequence[int], dtype: torch.dtype) -> None:
         """Every rank holds all of such a tensor."""
         if self.replicated is not None:
-            self.replicated.note(kind, shape, dtype, self._running_module)
+            self.replicated.note(kind, shape, dtype, self.running_module)
 
     def error(self, message: str) -> RuntimeError:
-        return RuntimeError(f"in {self._running_module()}: {message}")
+        return RuntimeError(f"in {self.running_module()}: {message}")
 
-    def _running_module(self) -> str:
+    def running_module(self) -> str:
         """The path of the innermost one of the model's modules on the call stack."""
         for caller, _ in callers() if self.model is not None else ():
             if isinstance(caller, nn.Module) and (path := self._path_of(caller)) is not None:

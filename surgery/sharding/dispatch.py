@@ -34,9 +34,12 @@ from surgery.sharding.fallback import context_of, gather_function
 from surgery.sharding.foreign import call_foreign, has_foreign_class, writes_first_argument
 from surgery.sharding.fully_sharded import (
     call_with_gathered_weights,
-    is_fully_sharded,
+    for_replicas,
+    is_shared_by_replicas,
+    may_write_fully_sharded,
     needs_gathered_weights,
 )
+from surgery.sharding.gradients.origins import origin_of
 from surgery.sharding.higher_order import call_higher_order
 from surgery.sharding.operators import call_operator, geometries, is_unsettled, needs_totals, with_arguments
 from surgery.sharding.plan import RULES, SUBSTITUTES, Call, Decomposition, Rule, substituted, with_rules
@@ -150,8 +153,15 @@ def _plan_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ten
         return with_arguments(_call, func)
     if any(is_foreign_wrapper(type(x)) or isinstance(x, ForeignView) for x in tensors):
         return with_arguments(_with_plain_gradients, func)  # that class takes the operators first
-    if needs_gathered_weights(args, kwargs) and not _may_write_fully_sharded(func, args, kwargs):
+    if needs_gathered_weights(args, kwargs) and not may_write_fully_sharded(func, args, kwargs):
         return with_arguments(partial(with_rules, call_with_gathered_weights), func)
+    on_shards = _plan_on_shards(func, args, kwargs, tensors)
+    return (
+        for_replicas(func, args, kwargs, on_shards) if any(map(is_shared_by_replicas, tensors)) else on_shards
+    )
+
+
+def _plan_on_shards(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: list[Any]) -> Runner:
     if is_opaque(func):
         return with_arguments(call_higher_order, func)
     with_autograd = torch.is_grad_enabled()
@@ -166,7 +176,10 @@ def _plan_function(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], ten
         return with_arguments(_on_settled if are_sums else gather_function, func)
     if with_autograd and any(isinstance(x, Tensor) and x.requires_grad for x in tensors):
         in_steps = differentiates_composites(next(operands(args, kwargs), torch.empty(0)).device)
-        return with_arguments(_with_plain_gradients, _in_steps(func, args, kwargs) if in_steps else func)
+        usual = with_arguments(_with_plain_gradients, _in_steps(func, args, kwargs) if in_steps else func)
+        if (direct := _plan_with_weight(func, args, kwargs)) is None:
+            return usual
+        return lambda *call: (direct if any(map(_is_plain_weight, call[0])) else usual)(*call)
     return _plan_without_autograd(func, args, kwargs, tensors) or with_arguments(_call, func)
 
 
@@ -190,6 +203,23 @@ def _plan_rule(rule: Rule, func: Any, call: Call | None) -> Runner:
         return with_arguments(_with_plain_gradients, func)
     nested, tracked = call.leader.group.level > 0, any(x.tracked for x in call.tensors)
     return runner_for(plan, call.context, nested=nested, differentiable=tracked)
+
+
+def _plan_with_weight(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Runner | None:
+    """For a norm's scale or a bias. Torch's own backward would sum its gradient over the ranks at once."""
+    if func not in ELEMENTWISE or is_tracing() or kwargs.get("out") is not None or kwargs.get("inplace"):
+        return None
+    call = symbolic(func, args, kwargs, True, True)
+    if call is None or call.leader.group.size == 1 or any(map(is_unsettled, call.tensors)):
+        return None
+    call.out = infer(func, *geometries(call))
+    if not isinstance(call.out, Tensor) or not call.out.numel() or (plan := pointwise(call)) is None:
+        return None
+    return runner_for(plan, call.context, nested=call.leader.group.level > 0, differentiable=True)
+
+
+def _is_plain_weight(x: Any) -> bool:
+    return type(x) in (Tensor, torch.nn.Parameter) and origin_of(x) is not None
 
 
 def _plan_without_autograd(
@@ -255,15 +285,6 @@ def _in_float32(geometry: Geometry) -> Geometry:
 
 def _is_plain(value: Any) -> bool:
     return isinstance(value, Tensor) and not isinstance(value, DistributedTensor)
-
-
-def _may_write_fully_sharded(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Torch's functions on lists of weights have names that start with one underscore."""
-    if args and isinstance(args[0], list) and getattr(func, "__name__", "").startswith("_"):
-        return True
-    return is_fully_sharded(kwargs.get("out")) or (
-        writes_first_argument(func) and is_fully_sharded(next(operands(args, kwargs)))
-    )
 
 
 def _to_local(tensor: Tensor) -> Tensor:

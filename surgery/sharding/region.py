@@ -38,6 +38,7 @@ from surgery.comm.redistribute import tracks_grad
 from surgery.sharding.context import Context
 from surgery.sharding.copies import Copies
 from surgery.sharding.foreign import has_foreign_class, keeping_class, replace_inside
+from surgery.sharding.gradients.origins import reducer_of
 from surgery.sharding.inputs import take_over, without_dtensors
 from surgery.sharding.memory import Scope
 from surgery.sharding.subclass import (
@@ -124,7 +125,10 @@ class Exit:
     they did. So the region is open again while the backward pass is among the region's nodes.
     """
 
-    def __init__(self, axis: str, group: Group, owner: Any = None, inputs: Iterable[Tensor] = ()) -> None:
+    def __init__(
+        self, axis: str, group: Group, owner: Any = None, inputs: Iterable[Tensor] = (), model: Any = None
+    ) -> None:
+        self.model = model
         self.axis, self.group, self.owner, self.first_node = axis, group, owner, next_node_number()
         self._watched = -1
         tracked = [
@@ -143,6 +147,8 @@ class Exit:
         if self._watched == backward_id():
             return
         self._watched = backward_id()
+        if (reducer := reducer_of(self.model)) is not None:
+            reducer.begin()
         for leaf in self._leaves:
             if leaf.requires_grad:  # it may serve many calls, so its hook must not stay
                 after_backward(leaf.register_hook(_whole_gradient).remove)
@@ -159,7 +165,11 @@ def _shard_gradients_like_weights(model: nn.Module) -> None:
         replace_inside(full_tensor, grad)
     either = map(or_, *(map(isinstance, tensors, repeat(DistributedTensor)) for tensors in (weights, grads)))
     for weight, grad in compress(zip(weights, grads), map(and_, either, map(is_not, grads, repeat(None)))):
-        if not isinstance(weight, Proxy) and (fitting := shard_like(grad, weight)) is not grad:
+        is_pending = type(grad) is PartialTensor and grad.source is not None
+        if (
+            not (is_pending or isinstance(weight, Proxy))
+            and (fitting := shard_like(grad, weight)) is not grad
+        ):
             weight.grad = fitting
 
 
@@ -223,7 +233,7 @@ def run_in_region(
     # A backward pass inside the call stays on this thread, where what it recomputes finds the region open.
     same_thread = torch.autograd.set_multithreading_enabled(False)
     with same_thread, without_fallback(), region(axis, group, context), pending_sums(), Scope() as scope:
-        leave = Exit(axis, group, owner, inputs if torch.is_grad_enabled() else ())
+        leave = Exit(axis, group, owner, inputs if torch.is_grad_enabled() else (), context and context.model)
         result = method(*args, **kwargs)
     number, outlasted = scope.number, ref(scope)
     del scope, inputs

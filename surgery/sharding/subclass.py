@@ -5,8 +5,8 @@ and so is each decision made from them.
 """
 
 import copy
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
 from operator import attrgetter
 from typing import Any, ClassVar, NoReturn, TypeVar
 
@@ -205,11 +205,17 @@ class PartialTensor(DistributedTensor):
         total: The sum from then on, for which it stands in. After a reduce-scatter it is sharded.
         is_gradient: Whether a backward pass has made it. It then does not own its term, and may be added to
             others of its kind first.
+        source: In the ``.grad`` of a weight, what keeps the terms instead, and gives the total.
     """
 
     term: Tensor | None
-    total: Tensor
     is_gradient = False
+    source: Callable[[], Tensor] | None = None
+
+    @cached_property
+    def total(self) -> Tensor:
+        assert self.source is not None
+        return self.source()
 
     @uncompiled
     def data_ptr(self) -> int:

@@ -21,9 +21,11 @@ from surgery._torch.compiler import is_tracing
 from surgery._torch.subclasses import is_foreign_wrapper
 from surgery.comm.collectives import all_reduce
 from surgery.comm.group import Group, Role
+from surgery.comm.lockstep import meet
 from surgery.comm.redistribute import move, tracks_grad
 from surgery.comm.route import Route
 from surgery.sharding.context import Context
+from surgery.sharding.gradients.origins import origin_of
 from surgery.sharding.layout import Layout, Partial
 from surgery.sharding.spec import Inner, Spec
 from surgery.sharding.subclass import (
@@ -233,6 +235,15 @@ def total_of(tensor: PartialTensor, layout: Layout | None = None) -> Tensor:
     return tensor.total
 
 
+def replica_mean(grad: Tensor, group: Group, place: str = "a weight") -> Tensor:
+    """The gradient of a tensor that ``group`` shards is the mean over its replicas, if it spans several."""
+    if group.replicas is None:
+        return grad
+    if not is_tracing():
+        meet(group.replicas.ranks, f"averaging the gradient of {place}, of shape {tuple(grad.shape)}")
+    return all_reduce(full_tensor(grad), group.replicas) / group.replicas.size
+
+
 def with_plain_gradient(tensor: Tensor) -> Tensor:
     """A plain tensor that meets a sharded one must not get a sharded gradient."""
     if isinstance(tensor, DistributedTensor) or not tensor.requires_grad or is_foreign_wrapper(type(tensor)):
@@ -321,7 +332,7 @@ class _FromShard(torch.autograd.Function):
 class _OwnShard(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: ShardedTensor) -> Tensor:
-        ctx.spec = tensor.spec.dense
+        ctx.spec, ctx.origin = tensor.spec.dense, origin_of(tensor)
         return tensor.local.detach()
 
     @staticmethod
@@ -349,17 +360,24 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_FromShard.backward(ctx, grad), None, None
+        return *_FromShard.backward(ctx, replica_mean(grad, ctx.layout.group)), None, None
 
 
 class _Replicate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Group, context: Context | None) -> Tensor:
         ctx.group, ctx.inner, ctx.context = group, tuple(nesting_of(tensor)), context
+        ctx.origin = origin_of(tensor)
         return tensor.view_as(tensor)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
+        if (
+            ctx.origin is not None
+            and grad.layout is torch.strided
+            and (later := ctx.origin.collector(ctx.group))
+        ):
+            return ctx.origin.leave(later, grad, ctx.group.size), None, None
         if ctx.context is None or not grad.numel():
             return all_reduced(grad, ctx.group, ctx.inner), None, None
         geometry = Geometry.dense(grad.shape, grad.dtype)

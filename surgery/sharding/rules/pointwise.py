@@ -11,7 +11,7 @@ from torch import Tensor
 
 from surgery._torch import OpOverload, is_composite, written_tensors
 from surgery.comm.group import Role
-from surgery.sharding.plan import Call, Operand, OpPlan, Sharded, any_size, rule
+from surgery.sharding.plan import Call, Decomposition, Operand, OpPlan, Sharded, any_size, rule
 from surgery.sharding.rules.common import as_parts, broadcast_shard, largest
 
 # Pointwise operators that torch, in some supported release, does not tag as such.
@@ -67,6 +67,16 @@ def pointwise(call: Call, *_: Any, **__: Any) -> OpPlan | None:
     else:
         output = tuple(call.sharded(layout, like) for like in call.out)
     return call.on(lambda x: broadcast_shard(x, layout, len(shape)), output)
+
+
+@rule(F.prelu, Tensor.prelu)
+def prelu(call: Call, input: Operand, weight: Operand) -> OpPlan | Decomposition:
+    """As a whole, so that the sum of the weight's gradient can wait."""
+    if not isinstance(input, Sharded) or not weight.tracked or weight.spec is not None:
+        return Decomposition.TORCH
+    if input.layout.dim == 1 and weight.numel() > 1:
+        return Decomposition.TORCH
+    return OpPlan(F.prelu, [input.local, weight.replicate(input.group)], call.sharded(input.layout))
 
 
 @rule(torch.ops.aten.log_sigmoid_forward.default)

@@ -1,0 +1,313 @@
+"""What sums the gradients of one model, and its work in one backward pass."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from operator import attrgetter
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from surgery._digest import digest
+from surgery._torch import after_backward, without_torch_function
+from surgery._torch.backward import fills_all_leaves, gradient_hooks
+from surgery._torch.bulk import distinct, modules_in, parameters_of
+from surgery._torch.compiler import uncompiled
+from surgery.comm.group import Group
+from surgery.comm.lockstep import Agenda, Step, meet
+from surgery.sharding.blocks import GATHER, Blocks, Gathers
+from surgery.sharding.context import Context
+from surgery.sharding.gradients.assignment import Assignment, Groups, Options, assign, key_of
+from surgery.sharding.gradients.origins import collectors
+from surgery.sharding.gradients.replicas import Replicas
+from surgery.sharding.gradients.sums import Bucket, Sum, innermost, pending_in
+from surgery.sharding.subclass import PartialTensor, layouts_of
+from surgery.sharding.tensor import full_tensor
+from surgery.sharding.weights import shard_like
+
+_REDUCE = "reduce"
+
+
+@dataclass(eq=False)
+class Reducer:
+    """What lasts from one backward pass to the next."""
+
+    model: nn.Module
+    groups: Groups
+    options: Options
+    replicas: Replicas | None = None
+    blocks: Blocks | None = None
+    context: Context = field(default_factory=lambda: Context(gathers=None))
+    assignment: Assignment | None = None
+    #: The steps of the latest pass that summed, and of the latest that did not.
+    orders: dict[bool, list[Step]] = field(default_factory=dict)
+    _states: Counter[str] = field(default_factory=Counter)
+    _latest: "ref[Reduction] | None" = None
+
+    @uncompiled
+    def begin(self) -> None:
+        """Take part in the running backward pass, from now on."""
+        latest = self._latest and self._latest()
+        if not self.is_paused and not (latest and latest.is_running()):
+            with without_torch_function():
+                self._latest = ref(Reduction(self, syncs=not self._states["skipping"]))
+
+    @property
+    def is_paused(self) -> bool:
+        return bool(self._states["paused"])
+
+    @contextmanager
+    def being(self, state: str) -> Iterator[None]:
+        """Inside, it is ``"skipping"`` the sums, or ``"paused"`` for passes within a larger one."""
+        self._states[state] += 1
+        try:
+            yield
+        finally:
+            self._states[state] -= 1
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "assignment": None, "_states": Counter(), "_latest": None}
+
+
+class Reduction:
+    """One backward pass. Only autograd refers to it, so it is gone if that pass raises.
+
+    If a weight has a hook on any rank, or the pass is no plain ``backward()``, no sum waits: each gradient is
+    complete by the time that anything can see it.
+    """
+
+    def __init__(self, reducer: Reducer, syncs: bool) -> None:
+        self.reducer, self.syncs, self.replicas = reducer, syncs, reducer.replicas
+        self._find_weights()
+        self.waits = self._agree() and reducer.options.bucket_bytes > 0
+
+        #: The weights to which autograd will bring a term.
+        self._expected: set[int] = set()
+        #: What other replicas have sent for weights that have no term here.
+        self._spare: dict[int, Sum] = {}
+        self._missing = list(map(set, self.buckets))
+        self._started: list[Bucket] = []
+        #: Of the buckets of fully sharded weights, the one that is filling and the one that is on its way.
+        self._filling: int | None = None
+        self._scattering: Bucket | None = None
+
+        after_backward(ending := partial(self._end))
+        self._ending: ref[Any] | None = ref(ending)
+        peers = self.replicas.group.ranks if self.replicas else reducer.groups.whole.ranks[:1]
+        self.agenda = Agenda(reducer.orders.setdefault(syncs, []), peers, self._weakly(Reduction._perform))
+        self.gathers = reducer.blocks and Gathers(reducer.blocks, self._weakly(Reduction.is_running))
+        if self.gathers:
+            self.gathers.agenda = self.agenda
+        collectors[id(self)] = self
+        self._nodes = [get_gradient_edge(x).node for x in self.weights if self.waits or self.replicas]
+        self._hooks = [
+            node.register_prehook(self._weakly(Reduction._arrive, at)) for at, node in enumerate(self._nodes)
+        ]
+
+    def is_running(self) -> bool:
+        return self._ending is not None and self._ending() is not None
+
+    def takes(self, weight: Tensor, group: Group) -> bool:
+        """Whether a sum over ``group`` for this weight can be left to it."""
+        index = self.indices.get(id(weight)) if self.waits and self.is_running() else None
+        return index is not None and self.members[index].ranks.issuperset(group.ranks)
+
+    def add(self, weight: Tensor, term: Tensor, scale: int) -> None:
+        """Take a term that autograd will not carry to the weight."""
+        index = self.indices[id(weight)]
+        with without_torch_function():
+            term = full_tensor(term) if self.members[index].scatters else innermost(shard_like(term, weight))
+            (pending := self._shown(index)).add_term(term, scale)
+            if not self.syncs and not self.members[index].scatters:  # it may be a tensor of the user's
+                pending.own_term()
+
+    def expect(self, weight: Tensor) -> None:
+        """What autograd brings the weight will be a term."""
+        self._expected.add(self.indices[id(weight)])
+
+    def expects(self, weight: Tensor) -> bool:
+        return self.replicas is not None or self.indices[id(weight)] in self._expected
+
+    def _find_weights(self) -> None:
+        reducer, modules = self.reducer, modules_in([self.reducer.model])
+        trained = list(filter(attrgetter("requires_grad"), distinct(parameters_of(modules)).values()))
+        for other in () if self.replicas else list(collectors.values()):  # models may share weights
+            trained = [x for x in trained if id(x) not in other.indices] if other.is_running() else trained
+        if reducer.assignment is None or reducer.assignment.key != key_of(trained):
+            reducer.assignment = assign(
+                reducer.model, trained, reducer.groups, reducer.options, reducer.blocks
+            )
+        if self.replicas and reducer.assignment.others:
+            raise RuntimeError(
+                f"{reducer.assignment.others[0]} is of another library's tensor class, so its gradient can't "
+                "be averaged over the replicas. Freeze it, or leave the replicas to that library."
+            )
+        self.members, self.buckets = reducer.assignment.members, reducer.assignment.buckets
+        self.weights = [trained[member.position] for member in self.members]
+        self.indices = dict(zip(map(id, self.weights), range(len(trained))))
+        self._buffers = self.replicas.buffers(modules) if self.replicas and self.syncs else []
+
+    def _agree(self) -> bool:
+        """Make sure that the ranks begin the same pass, and tell whether its sums can wait."""
+        assert self.reducer.assignment is not None
+        own = self.replicas and self.replicas.hook
+        has_hooks = any(hook is not own for hook in gradient_hooks(self.weights))
+        is_plain = fills_all_leaves() and not torch.is_grad_enabled()
+        doing = "going backward" if is_plain else "computing chosen gradients"
+        doing += " under no_sync" * (not self.syncs) + f" for {self.reducer.assignment.summary}"
+        has_hooks = bool(meet(self.reducer.groups.whole.ranks, doing, has_hooks))
+        if self.replicas:
+            self.replicas.compare()
+        self._fills_weights = is_plain
+        return is_plain and not has_hooks
+
+    def _weakly(self, method: Callable[..., Any], *args: Any) -> Callable[..., Any]:
+        return partial(_call_if_alive, ref(self), method, *args)
+
+    def _arrive(self, index: int, grads: tuple[Tensor | None]) -> tuple[Tensor | None] | None:
+        """The hook before a gradient is accumulated. All uses of the weight have been gone through."""
+        (grad,), weight = grads, self.weights[index]
+        if not self.is_running():
+            return None
+        with without_torch_function():
+            if grad is not None and not self.waits:
+                self._fills_weights = True
+                return (self._mean(index, grad),)
+            if grad is not None and (self.expects(weight) or pending_in(weight.grad) is not None):
+                self._take(index, grad)
+                grads = (None,)
+            self._count(index)
+        return grads
+
+    def _take(self, index: int, grad: Tensor) -> None:
+        weight, member = self.weights[index], self.members[index]
+        _check_dense(grad, member.name)
+        if member.scatters:  # it has come through collectives of its own
+            self._shown(index).add_total(shard_like(grad, weight).clone())
+        elif index in self._expected and not set(layouts_of(grad)).issubset(layouts_of(weight)):
+            raise RuntimeError(
+                f"an autograd.Function has given {member.name} a sharded gradient, beside one that is still "
+                "to be summed. Apply ('reduce_gradients', {'bucket_mb': 0}), so that no sum waits."
+            )
+        else:
+            self.add(weight, grad, 1)
+
+    def _mean(self, index: int, grad: Tensor) -> Tensor:
+        """Over the replicas, at once."""
+        if self.members[index].scatters:
+            return grad
+        _check_dense(grad, self.members[index].name)
+        with torch.no_grad():
+            (pending := self._new_sum(index)).add_term(innermost(shard_like(grad, self.weights[index])), 1)
+        return pending()
+
+    def _count(self, index: int) -> None:
+        """Start the weight's bucket if it is full."""
+        number = self.members[index].bucket
+        self._missing[number].discard(index)
+        if self.members[index].scatters:  # whole gradients must not pile up behind a weight that is unused
+            if self._filling is not None and self._filling != number:
+                self._ask(self._filling)
+            self._filling = number if self._missing[number] else None
+        if not self._missing[number]:
+            self._ask(number)
+
+    def _ask(self, number: int) -> None:
+        if self._is_due(number) and any(self._terms(number)):
+            self.agenda.ask((_REDUCE, number))
+
+    def _is_due(self, number: int) -> bool:
+        """Fully sharded weights can't skip the sum: their terms would take the room that the shards save."""
+        return number < len(self.buckets) and (self.syncs or self.members[self.buckets[number][0]].scatters)
+
+    def _terms(self, number: int) -> Iterator[Sum]:
+        sums = map(self._pending, self.buckets[number])
+        return (each for each in sums if each is not None and each.term is not None)
+
+    def _perform(self, step: Step, is_own: bool) -> None:
+        kind, number = step
+        if kind == GATHER and self.gathers:
+            self.gathers.perform(step, is_own)
+        if kind == GATHER or not self._is_due(number):
+            return
+        # Another replica may have a term where this one has none.
+        sums = list(map(self._any_sum, self.buckets[number]) if self.replicas else self._terms(number))
+        scatters = self.members[self.buckets[number][0]].scatters
+        with torch.no_grad(), without_torch_function():
+            if scatters and self._scattering:
+                self._scattering.finish()
+            self._started.append(Bucket(sums))
+        self._scattering = self._started[-1] if scatters else self._scattering
+
+    def _pending(self, index: int) -> Sum | None:
+        """The sum in the weight's ``.grad``, if it is this reducer's."""
+        with without_torch_function():
+            found = pending_in(self.weights[index].grad)
+        return found if found is not None and found.group is self.members[index].group else None
+
+    def _any_sum(self, index: int) -> Sum:
+        found = self._pending(index) or self._spare.get(index)
+        return found or self._spare.setdefault(index, self._new_sum(index))
+
+    def _shown(self, index: int) -> Sum:
+        """The sum in the weight's ``.grad``. If there is none, a new one takes over what is there."""
+        if (pending := self._pending(index)) is None:
+            weight, pending = self.weights[index], self._spare.pop(index, None) or self._new_sum(index)
+            if (grad := weight.grad) is not None:
+                grad = grad.total if type(grad) is PartialTensor and grad.source else grad
+                pending.total = grad if pending.total is None else grad.add_(pending.total)
+            weight.grad = pending.tensor(self.reducer.context)
+        return pending
+
+    def _new_sum(self, index: int) -> Sum:
+        member = self.members[index]
+        return Sum(self.weights[index], member.name, member.group, member.dtype)
+
+    @uncompiled
+    def _end(self) -> None:
+        self._ending = None
+        for hook in self._hooks:
+            hook.remove()
+        with torch.no_grad(), without_torch_function():
+            due = list(filter(self._is_due, range(len(self.buckets))))
+            indices = [index for number in due for index in self.buckets[number]]
+            for number in due:
+                self._ask(number)
+            used = self.agenda.finish(sum(1 << at for at in indices if self._pending(at) is not None))
+            if self.gathers:
+                self.gathers.close()
+            for bucket in self._started:
+                bucket.finish()
+            for index in indices:
+                if index in self._spare and used >> index & 1:
+                    self._shown(index)
+                self._settle(self.weights[index])
+            if self.replicas and self._buffers and self._fills_weights:
+                forms = repr([(x.shape, x.dtype) for x in self._buffers]).encode()
+                meet(
+                    self.replicas.group.ranks,
+                    f"sharing buffers whose shapes have the checksum {digest(forms):x}",
+                )
+                self.replicas.share_buffers(self._buffers)
+
+    def _settle(self, weight: Tensor) -> None:
+        """Leave an ordinary ``.grad``."""
+        grad: Any = weight.grad
+        if (pending := pending_in(grad)) is not None and pending.term is None and not pending.buckets:
+            grad.total = pending.total
+        if type(grad) is PartialTensor and grad.source and pending_in(grad) is None:
+            weight.grad = grad.total
+
+
+def _call_if_alive(reduction: "ref[Reduction]", method: Callable[..., Any], *args: Any) -> Any:
+    return None if (alive := reduction()) is None else method(alive, *args)
+
+
+def _check_dense(grad: Tensor, name: str) -> None:
+    if grad.layout is not torch.strided:
+        raise RuntimeError(f"the gradient of {name} is sparse, and can't be averaged: set sparse=False")
