@@ -3,6 +3,7 @@
 from surgery.passes import vae_fast  # noqa: F401
 from surgery.passes.cfg_parallel import CfgParallelPass
 from surgery.passes.chunk import ChunkPass
+from surgery.passes.chunk_tokens import ChunkTokensPass
 from surgery.passes.data_parallel import DataParallelPass
 from surgery.passes.fast_conv import FastConvPass
 from surgery.passes.fold_padding import FoldPaddingPass
@@ -22,6 +23,7 @@ from surgery.passes.vae_tile import VaeTilePass
 __all__ = [
     "CfgParallelPass",
     "ChunkPass",
+    "ChunkTokensPass",
     "DataParallelPass",
     "FastConvPass",
     "FoldPaddingPass",

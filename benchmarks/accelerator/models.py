@@ -128,6 +128,11 @@ def masked_attention(_: bool) -> Workload:
     return Workload(model, model[-1], {"input": torch.randn(1, 1100, 32)})
 
 
+def long_mlp(_: bool) -> Workload:
+    model = nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32))
+    return Workload(model, model[-1], {"input": torch.randn(1, 2500, 32)})
+
+
 def normalised_convolution(_: bool) -> Workload:
     norm = nn.BatchNorm3d(8)
     nn.init.normal_(norm.running_mean)
@@ -156,6 +161,7 @@ NAMES = {
     narrow_convolutions: "2 convolutions, 96 channels",
     wide_convolutions: "2 convolutions, 384 channels",
     masked_attention: "attention with a mask",
+    long_mlp: "an MLP on many tokens",
     wan_decode: "Wan decode",
     tiled_wan_decode: "Wan decode, tiled",
     flux_step: "Flux step",

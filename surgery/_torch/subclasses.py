@@ -14,6 +14,11 @@ from surgery._torch.compiler import TRACED_TYPES
 #: False where a subclass's ``__torch_function__`` calls the function that it was asked about.
 subclasses_see_functions: Callable[[], bool] = torch._C._is_torch_function_enabled
 
+#: These ask for a tensor's place in autograd's graph, and read no values.
+GRAPH_QUERIES = frozenset(
+    getattr(Tensor, name).__get__ for name in ("grad_fn", "is_leaf", "retains_grad", "_base")
+)
+
 
 @per_class
 def is_foreign(cls: type) -> bool:

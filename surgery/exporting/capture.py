@@ -31,6 +31,7 @@ from surgery.exporting.running import ExportedGraph
 from surgery.exporting.state import State, Undo, changed_names
 from surgery.exporting.weights import Sharing, Weights
 from surgery.layers.linear import is_learning, stop_learning
+from surgery.sharding.deferred.steps import without_stretches
 
 _KEEPS_STATE = (
     "the model keeps state from one call to the next, in {}.\nA graph would repeat this one call. "
@@ -58,7 +59,7 @@ class Capture:
         self._is_inference = torch.is_inference_mode_enabled()
 
     def graph(self) -> fx.GraphModule:
-        with torch.inference_mode(False), torch.no_grad(), eagerly():
+        with torch.inference_mode(False), torch.no_grad(), eagerly(), without_stretches():
             first, second, fault = self._attempt()
             if fault and fault.is_value_read:  # libraries leave out their checks on values for the compiler
                 with claiming_to_compile():

@@ -25,6 +25,7 @@ from surgery.layers import batch
 from surgery.rewrite.edits import wrapper_of
 from surgery.rewrite.report import PassReport
 from surgery.sharding.advice import Advice
+from surgery.sharding.deferred.tensor import Deferred
 from surgery.sharding.layout import Layout
 from surgery.sharding.region import Boundary, active_group, open_regions
 from surgery.sharding.subclass import ForeignView, ShardedTensor
@@ -78,7 +79,7 @@ class SplitLinear:
         if self.changes_left and isinstance(
             x := args[0] if args else next(operands(args, kwargs), None), Tensor
         ):
-            x = x.viewed if isinstance(x, ForeignView) else x
+            x = x.viewed if isinstance(x, ForeignView) else x.sample() if isinstance(x, Deferred) else x
             arriving, replicas = self._split_features(x), active_group(batch.AXIS)
             if replicas or self.is_learning or arriving is not self.arrived or torch.is_grad_enabled():
                 self._fit(x, arriving, replicas)

@@ -69,7 +69,7 @@ def class_loss(
     def reduced(total: Tensor, labels: Tensor, weight: Tensor | None) -> Tensor:
         if reduction == "mean":
             counts = labels != ignore_index
-            shares = counts if weight is None else _label_weights(labels, weight, input.size(1), ignore_index)
+            shares = counts if weight is None else label_weights(labels, weight, input.size(1), ignore_index)
             total = total / shares.sum()
         return total.to(dtype)
 
@@ -114,7 +114,7 @@ def _across_classes(
     def losses(terms: Tensor, scores: Tensor, labels: Tensor, weight: Tensor | None) -> Tensor:
         scores, ignored = widened(scores), labels == ignore_index
         scale = scores.logsumexp(1) if normalises else 0
-        each = (terms + scale) * _label_weights(labels, weight, classes, ignore_index)
+        each = (terms + scale) * label_weights(labels, weight, classes, ignore_index)
         if smoothing:
             weighted = scores if weight is None else scores * _by_class(weight, scores)
             spread = scale * (classes if weight is None else weight.sum()) - weighted.sum(1)
@@ -126,7 +126,7 @@ def _across_classes(
     return OpPlan(partial(with_rules, losses), [terms.given, x.given, target.given, weight and weight.full()])
 
 
-def _label_weights(labels: Tensor, weight: Tensor | None, classes: int, ignore_index: int) -> Tensor:
+def label_weights(labels: Tensor, weight: Tensor | None, classes: int, ignore_index: int) -> Tensor:
     """0 where a label is ignored. Looking them up refuses one that is out of range on all ranks alike."""
     counts = labels != ignore_index
     table = torch.ones(classes, dtype=torch.bool, device=labels.device) if weight is None else widened(weight)

@@ -1,0 +1,275 @@
+"""The record of a stretch: its operations, and the tensors that they read."""
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count
+from operator import attrgetter
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+from surgery._torch import is_autocasting, saved_tensor_hooks, with_torch_function, write_count
+from surgery.comm.host import gather_numbers
+from surgery.comm.session import first_message_of
+from surgery.sharding.fully_sharded import call_with_gathered_weights, is_shared_by_replicas
+from surgery.sharding.subclass import DistributedTensor, ShardedTensor, layouts_of
+from surgery.sharding.tensor import full_tensor, settled
+
+#: Takes an operation's tensors. It holds none itself, so autograd may keep it.
+Function = Callable[..., Any]
+
+OFF = object()
+CHANGED = (
+    "chunk_tokens has put off computing this tensor, and a weight or an input that it depends on has changed "
+    "since. Read it, or keep a detach() of it, before the optimizer's step. Or else name the layer that "
+    "makes it in the exclude= of chunk_tokens"
+)
+_numbers = count()
+
+
+class _Thread(threading.local):
+    #: The saved-tensor hooks under which a stretch may start.
+    hooks: object = OFF
+    #: The steps that the running call of a model has recorded.
+    steps: "WeakSet[Step] | None" = None
+
+
+thread = _Thread()
+
+
+@contextmanager
+def replaying() -> Iterator[None]:
+    """Inside, operations meet the rules, and start no stretch."""
+    outer, thread.hooks = thread.hooks, OFF
+    try:
+        with with_torch_function():
+            yield
+    finally:
+        thread.hooks = outer
+
+
+@contextmanager
+def without_stretches() -> Iterator[None]:
+    """Inside, a model runs as it would without ``chunk_tokens``: no call is the outermost one."""
+    outer, thread.steps = thread.steps, WeakSet()
+    try:
+        yield
+    finally:
+        thread.steps = outer
+
+
+class Leaf:
+    """A tensor that a stretch reads. It has a row for each token, or else is the same for all."""
+
+    def __init__(self, tensor: Tensor, has_rows: bool) -> None:
+        self.tensor, self.has_rows, self._writes = tensor, has_rows, write_count(tensor)
+        self._norms: Tensor | None = None
+
+    def seal(self) -> None:
+        """Look at the values too from now on. Fused optimizers, and writes to ``.data``, are not counted."""
+        if self._norms is None and not self.has_rows:
+            self._norms = _norms(_local(self.tensor))
+
+    def gather(self) -> bool:
+        """Get what other ranks could not be asked for later: their tokens, or other replicas' weights."""
+        x = self.tensor
+        is_shared = is_shared_by_replicas(x)
+        if (is_shared or (self.has_rows and isinstance(x, DistributedTensor))) and not self.has_changed():
+            self.tensor = call_with_gathered_weights(lambda x: x, (x,), {}) if is_shared else full_tensor(x)
+            self._writes = write_count(self.tensor)
+        return self.tensor is not x
+
+    def has_changed(self) -> bool:
+        if write_count(self.tensor) != self._writes or _is_freed(self.tensor):
+            return True
+        if self._norms is None:
+            return False
+        was, now = self._norms, _norms(_local(self.tensor))
+        return (was.device, was.dtype) != (now.device, now.dtype) or not torch.equal(was, now)
+
+
+def _local(x: Tensor) -> Tensor:
+    return _local(x.local) if isinstance(x, ShardedTensor) else x
+
+
+def _is_freed(x: Tensor) -> bool:
+    """As FSDP leaves a weight after its module's call."""
+    return not isinstance(x, DistributedTensor) and x.numel() > 0 and not x.untyped_storage().nbytes()
+
+
+def _norms(x: Tensor) -> Tensor:
+    """Plain sums would not do: those of a head's gradient are zero."""
+    rows = torch.atleast_1d(x.detach())
+    return rows.norm(1, -1).nan_to_num() if x.is_floating_point() else rows.clone()
+
+
+@dataclass(eq=False)
+class Step:
+    """One operation of a stretch.
+
+    Attributes:
+        like: A meta tensor for the result.
+        tokens: How many are in a chunk.
+        move: For an operation that only selects or regroups tokens: what does that to a tensor of any width.
+        is_turned: Whether the result has its features in dim 1, as a loss wants them.
+        value: The result, once the stretch has been written out.
+        history: The autograd node of the deferred tensor, if ``value`` leads to the same gradients.
+        is_bypassed: Whether a gradient will flow through the operation that autograd does not see there.
+        is_late: Whether it has outlasted the call of the model.
+    """
+
+    function: Function
+    operands: "Sequence[Step | Leaf]"
+    like: Tensor
+    device: torch.device
+    tokens: int
+    move: Callable[[Tensor], Tensor] | None = None
+    is_turned: bool = False
+    value: Any = None
+    history: object = None
+    writes: int | None = None
+    was_chunked: bool = False
+    is_bypassed: bool = False
+    is_watched: bool = False
+    is_late: bool = False
+    with_autograd: bool = field(default_factory=torch.is_grad_enabled)
+    hooks: object = field(default_factory=saved_tensor_hooks)
+    number: int = field(default_factory=_numbers.__next__)
+    readers: "WeakSet[Step]" = field(default_factory=WeakSet)
+
+    def __post_init__(self) -> None:
+        self.function = with_present_autocast(self.function, self.device.type)
+        for source in self.sources:
+            source.readers.add(self)
+            self.is_late |= source.is_late
+        if thread.steps is not None:
+            thread.steps.add(self)
+
+    @property
+    def sources(self) -> "list[Step]":
+        return [each for each in self.operands if isinstance(each, Step)]
+
+    def stretch(self, with_readers: bool = False) -> "list[Step]":
+        """The steps that it depends on and itself, in their order."""
+        found, pending = set[Step](), [self]
+        while pending:
+            if (step := pending.pop()) not in found:
+                found.add(step)
+                pending += [*step.sources, *(step.readers if with_readers else ())]
+        return sorted(found, key=attrgetter("number"))
+
+
+def with_present_autocast(function: Function, device: str) -> Function:
+    is_on = device != "meta" and torch.is_autocast_enabled(device)
+    return partial(_autocast, function, device, torch.get_autocast_dtype(device) if is_on else None)
+
+
+def _autocast(function: Function, device: str, dtype: torch.dtype | None, *tensors: Any) -> Any:
+    if device == "meta" or (dtype is None and not is_autocasting()):
+        return function(*tensors)
+    with torch.autocast(device, dtype, dtype is not None, cache_enabled=False):
+        return function(*tensors)
+
+
+def leaves_of(steps: Sequence[Step]) -> list[Leaf]:
+    return [each for step in steps for each in step.operands if isinstance(each, Leaf)]
+
+
+def check_unchanged(steps: Sequence[Step]) -> None:
+    """After the call, the ranks that share a leaf also make sure that all of them are reading."""
+    leaves = leaves_of(steps)
+    has_changed = any(leaf.has_changed() for leaf in leaves)
+    if any(step.is_late for step in steps):
+        groups = {layout.group for leaf in leaves for layout in layouts_of(leaf.tensor)}
+        for group in sorted((each for each in groups if each.size > 1), key=attrgetter("level")):
+            with first_message_of("for a result that chunk_tokens has put off", group.ranks):
+                has_changed = any(flag for (flag,) in gather_numbers([has_changed], group))
+    if has_changed:
+        raise RuntimeError(CHANGED)
+
+
+def write_out(step: Step, with_autograd: bool = True) -> None:
+    """Run all that is linked to ``step``, so that later writes reach what they would have, and no more."""
+    check_unchanged(steps := step.stretch(with_readers=True))
+    steps.reverse()
+    while steps:
+        step = steps.pop()
+        # A checkpoint that has begun since would not find this work to do when it recomputes.
+        is_elsewhere = saved_tensor_hooks() not in (None, step.hooks)
+        saving = (
+            torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x) if is_elsewhere else None
+        )
+        tracked = step.with_autograd and with_autograd
+        with (
+            replaying(),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(tracked),
+            saving or nullcontext(),
+        ):
+            value = step.function(*(x.value if isinstance(x, Step) else x.tensor for x in step.operands))
+            if isinstance(value, Tensor):
+                step.value = full_tensor(value) if step.is_late else settled(value)
+                step.writes = write_count(step.value)
+            else:
+                step.value = value
+        step.operands, step.history = (), step.history if with_autograd else None
+
+
+class Program(NamedTuple):
+    """A stretch without its tensors. An entry is a function with its operands' places, or an input."""
+
+    entries: Sequence[tuple[Function | None, Sequence[int]]]
+    #: For each input.
+    has_rows: Sequence[bool]
+
+    @staticmethod
+    def of(
+        function: Function, operands: Sequence[Step | Leaf], by_rows: bool = False
+    ) -> "tuple[Program, list[Tensor]]":
+        """The program that ends with ``function``, and its inputs.
+
+        With ``by_rows``, tokens are selected and regrouped in the inputs, so it can take any rows of those.
+        """
+        builder = _Builder(by_rows)
+        builder.entries.append((function, [builder.place(each, ()) for each in operands]))
+        return Program(builder.entries, builder.has_rows), builder.inputs
+
+    def __call__(self, *inputs: Tensor) -> Any:
+        values, given = list[Any](), iter(inputs)
+        for function, places in self.entries:
+            values.append(next(given) if function is None else function(*map(values.__getitem__, places)))
+        return values[-1]
+
+
+class _Builder:
+    def __init__(self, by_rows: bool) -> None:
+        self.by_rows, self._places = by_rows, dict[Any, int]()
+        self.entries: list[tuple[Function | None, Sequence[int]]] = []
+        self.inputs: list[Tensor] = []
+        self.has_rows: list[bool] = []
+
+    def place(self, node: Step | Leaf, moves: tuple[Callable[[Tensor], Tensor], ...]) -> int:
+        if isinstance(node, Leaf):
+            return self._input(node, moves if node.has_rows else ())
+        if self.by_rows and (node.move or node.is_turned):
+            return self.place(node.operands[0], (node.move, *moves) if node.move else moves)
+        if (node, moves) not in self._places:
+            self.entries.append((node.function, [self.place(each, moves) for each in node.operands]))
+            self._places[node, moves] = len(self.entries) - 1
+        return self._places[node, moves]
+
+    def _input(self, leaf: Leaf, moves: tuple[Callable[[Tensor], Tensor], ...]) -> int:
+        if (key := (id(leaf.tensor), leaf.has_rows, moves)) not in self._places:
+            tensor = leaf.tensor
+            for move in moves:
+                tensor = move(tensor)
+            self._places[key] = len(self.entries)
+            self.entries.append((None, ()))
+            self.inputs.append(tensor)
+            self.has_rows.append(leaf.has_rows)
+        return self._places[key]
