@@ -1,6 +1,7 @@
 """How transformers and diffusers name, describe and convert the files of a checkpoint.
 
 Which keys a model renames or packs is looked up in the library's own tables.
+Torch's ``get_state_dict`` is also taught here to gather split weights, once it has been imported.
 """
 
 import copy
@@ -14,8 +15,16 @@ from typing import Any
 
 from torch import Tensor
 
+from surgery._torch.checkpointing import STATE_DICTS, on_gathering_state
 from surgery.checkpoint.conventions import Convention, Conversion
 from surgery.checkpoint.sources import Source, converted
+from surgery.integrations.imports import ImportWatcher
+from surgery.sharding.context import Context
+from surgery.sharding.subclass import ShardedTensor
+from surgery.sharding.tensor import full_tensor
+
+_watcher = ImportWatcher({STATE_DICTS: partial(on_gathering_state, kind=ShardedTensor, gather=full_tensor)})
+Context.preparations.append(_watcher.start)
 
 
 class _HuggingFace(Convention):

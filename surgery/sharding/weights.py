@@ -17,7 +17,6 @@ from surgery._torch import PARAMETER_FLAG, become
 from surgery._torch.checkpointing import on_loading_optimizer_state
 from surgery._torch.compiler import uncompiled
 from surgery._torch.subclasses import is_foreign
-from surgery.comm.dtensor import is_dtensor
 from surgery.sharding.context import Context
 from surgery.sharding.entry import at_level
 from surgery.sharding.foreign import replace_inside
@@ -103,7 +102,7 @@ def relayout(weight: ShardedTensor, layout: Layout) -> None:
     with torch.inference_mode(False), torch.no_grad():
         for tensor in weight, weight.grad:
             if isinstance(tensor, ShardedTensor):
-                moved = distribute(full_tensor(tensor), layout, weight.context)
+                moved = distribute(tensor, layout, weight.context)
                 tensor.local, tensor.spec = moved.local, moved.spec
 
 
@@ -145,11 +144,10 @@ def _fitted_state(value: Tensor, weight: Tensor) -> Tensor:
     if not isinstance(weight, ShardedTensor):
         is_joined = isinstance(value, ShardedTensor) and type(weight) in (Tensor, nn.Parameter)
         return full_tensor(value) if is_joined else value
-    if _has_layouts_of(value, weight) or value.shape != weight.shape:
+    if _has_layouts_of(value, weight) or value.shape != weight.shape or is_foreign(type(value)):
         return value
     with torch.inference_mode(False), torch.no_grad():
-        value = value.full_tensor() if is_dtensor(value) else value  # type: ignore[attr-defined]
-        return value if is_foreign(type(value)) else shard_like(value, weight)
+        return shard_like(value, weight)
 
 
 def _has_layouts_of(tensor: Tensor, weight: Tensor) -> bool:

@@ -142,9 +142,11 @@ def test_async_save_keeps_the_values_that_it_was_called_with(passes, writer, tmp
 @pytest.mark.ranks(2)
 def test_an_empty_model_is_filled_in_its_shards(tmp_path):
     dcp.save((reference := Model()).state_dict(), checkpoint_id=tmp_path)
-    model = apply_passes(empty_model(), SHARDS).to_empty(device=IDS.device)
+    model = apply_passes(empty_model(), SHARDS)
     with nothing_sent():
-        dcp.load(model.state_dict(), checkpoint_id=tmp_path)
+        dcp.load(state := model.state_dict(), checkpoint_id=tmp_path)
+        model.load_state_dict(state, assign=True)
+    assert layouts_of(model.blocks[0].up.weight)
     assert_state(undo(model).state_dict(), reference.state_dict())
 
 
@@ -206,10 +208,13 @@ def test_loaded_state_is_sharded_like_its_weight(before, after, optimizer, trans
 
 
 @pytest.mark.ranks(2)
-def test_a_full_state_dict_is_sharded_as_it_is_set():
-    first, second = started([], "adam"), started(TENSOR, "adam", seed=1)
+def test_a_full_state_dict_goes_through_the_first_rank():
+    first, second = started(SHARDS, "adam"), started(TENSOR, "adam", seed=1)
     step(*first)
-    model, optimizer = get_state_dict(*first) if rank() == 0 else ({}, {})
+    state = get_state_dict(*first, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    assert rank() == 0 or state == ({}, {})
+    with nothing_sent():
+        model, optimizer = pickled(state)
     options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
     set_model_state_dict(second[0], model, options=options)
     set_optimizer_state_dict(*second, optimizer, options=options)
