@@ -9,6 +9,7 @@ from torch import Tensor
 from surgery._symbols import numbers, remembered, simplified
 from surgery._torch import grouped_mm, without_dispatch_modes
 from surgery._torch.compiler import is_tracing
+from surgery._torch.modes import GROUPED_MM
 from surgery._torch.symbols import with_symbols
 
 _META = torch.device("meta")
@@ -105,6 +106,8 @@ def _grouped_mm_of_any_dtype(a: Tensor, b: Tensor, *args: Any, **kwargs: Any) ->
     """Its meta kernel takes only bfloat16, and the strides that suit that, unlike the real ones."""
     if a.ndim == 2 and b.ndim == 3 and a.size(1) == b.size(1):
         return a.new_empty(a.size(0), b.size(2))
+    if a.ndim == b.ndim == 2 and a.size(1) == b.size(0) and args:  # the gradient of the weights
+        return a.new_empty(len(args[0]), a.size(0), b.size(1))
     return grouped_mm(a.bfloat16(), b.bfloat16(), *args, **kwargs).to(a.dtype)
 
 
@@ -116,6 +119,7 @@ def _channel_statistics(x: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
 # For operators whose own meta kernel is missing, or refuses what some device accepts.
 _META_KERNELS: dict[Any, Callable[..., Any]] = {
     grouped_mm: _grouped_mm_of_any_dtype,
+    GROUPED_MM: _grouped_mm_of_any_dtype,
     torch.ops.aten.batch_norm_update_stats.default: _channel_statistics,
     torch.ops.aten.native_dropout_backward.default: lambda grad, mask, scale: torch.empty_like(grad),
 }

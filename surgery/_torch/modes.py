@@ -8,6 +8,9 @@ import torch
 from torch._ops import OpOverload
 from torch.utils._python_dispatch import BaseTorchDispatchMode, _disable_current_modes
 
+#: The product of each expert's tokens with its weights.
+GROUPED_MM = torch.ops.aten._grouped_mm.default
+
 
 @cache
 def has_cpu_kernel(op: OpOverload) -> bool:

@@ -87,6 +87,16 @@ def test_the_command_plans_training(capsys, tmp_path):
     )
 
 
+def test_the_experts_of_a_mixture_count_as_much_as_a_dense_model_of_their_active_width():
+    sizes = {"vocab_size": 48, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    mixture = transformers.MixtralConfig(**sizes, intermediate_size=16, num_key_value_heads=2)
+    dense = transformers.LlamaConfig(**sizes, intermediate_size=2 * 16)
+    models = transformers.MixtralForCausalLM(mixture), transformers.LlamaForCausalLM(dense)
+    ids = torch.ones(2, 15, dtype=torch.long)
+    routed, plain = (plan(model, "ulysses", ids, 1, train=True).ranks[0].flops for model in models)
+    assert routed - plain == 3 * 2 * ids.numel() * 16 * mixture.num_local_experts  # the router
+
+
 def test_only_loras_own_weights_have_gradients_and_state():
     peft = pytest.importorskip("peft")
     model = peft.get_peft_model(tiny_llama(), peft.LoraConfig(r=2))

@@ -60,6 +60,13 @@ def test_frozen_weights_have_no_gradient_and_no_state(train, copies):
     assert cost.flops == step(model, train=False).flops + 2 * 8 * 64 * trained.numel()
 
 
+def test_an_optimizer_that_reads_numbers_and_a_caller_in_inference_mode():
+    model = Transformer(depth=1)
+    with torch.inference_mode():
+        cost = step(model, train="adafactor")
+    assert 0 < cost.optimizer_bytes < cost.weight_bytes / 10
+
+
 def test_a_gradient_for_the_input_of_a_frozen_grouped_convolution():
     model, x = nn.Conv3d(8, 8, 3, groups=4), torch.zeros(1, 8, 4, 8, 8)
     forward = step(model, "patch_conv3d", x, train=False).flops

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.flop_counter import flop_registry
 
 from surgery._torch import OpOverload, named_arguments, suggest_memory_format
+from surgery._torch.modes import GROUPED_MM
 
 _ATTENTION = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _ATTENTION_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
@@ -28,11 +29,19 @@ def flops(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], result:
     return 0
 
 
+def expert_flops(op: OpOverload, args: tuple[Any, ...]) -> int:
+    """Of a grouped product, for which torch has no formula. Every token is taken to have an expert."""
+    if op is not GROUPED_MM:
+        return 0
+    a, b = args[:2]
+    return int(2 * (a.shape[-2:] if b.ndim == 2 else a.shape).numel() * b.size(-1))
+
+
 def workspace(op: OpOverload, args: tuple[Any, ...], result: Any) -> int:
     """An estimate of the bytes that a kernel holds for a moment beside its operands and its result.
 
     Unless it is channels-last or pointwise, oneDNN copies a convolution's operands into a layout of its
-    own, and then the result out of it. Its backward pass does so with both the input and the gradient.
+    own, and then the result out of it. Its backward pass holds one such copy at a time.
     """
     if op is not _CONVOLUTION and op is not _CONVOLUTION_BACKWARD:
         return 0
@@ -40,7 +49,7 @@ def workspace(op: OpOverload, args: tuple[Any, ...], result: Any) -> int:
     if weight.shape[2:].numel() == 1 or suggest_memory_format(x) != torch.contiguous_format:
         return 0
     if op is _CONVOLUTION_BACKWARD:
-        return int(x.nbytes + weight.nbytes + args[0].nbytes)
+        return int(max(x.nbytes, args[0].nbytes) + weight.nbytes)
     return int(max(x.nbytes + weight.nbytes, result.nbytes))
 
 
@@ -49,7 +58,7 @@ def as_allocated(op: OpOverload, args: tuple[Any, ...], like: Any) -> Any:
 
     Some losses reduce into the buffer that held a term for each element.
     """
-    if op not in _REDUCING_IN_PLACE or like is None or like.ndim or not torch.is_grad_enabled():
+    if op not in _REDUCING_IN_PLACE or like is None or like.ndim:
         return like
     return like.new_empty(max(args[0].numel(), 1)).as_strided((), ())
 

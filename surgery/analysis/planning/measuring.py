@@ -6,12 +6,14 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from surgery._torch import storage_id
 from surgery._tree import find
 from surgery.analysis.call import ModelCall
 from surgery.analysis.planning.clock import Clock
 from surgery.analysis.planning.host import CallCounter, StepCounter
+from surgery.analysis.planning.memory import Ledger
 from surgery.analysis.planning.meter import Meter, ReadGuard
 from surgery.analysis.planning.training import Training
 from surgery.pipeline.runner import Runner
@@ -66,8 +68,8 @@ def measure_step(
         ledger.history = []
         with shortening, blaming(), meter, ReadGuard(ledger), counter, torch.enable_grad():
             training.compute_gradients(model, *given)
-            with torch.autocast("cpu", enabled=False):
-                if optimizer is not None:
+            if optimizer is not None:
+                with torch.autocast("cpu", enabled=False), _AnyNumbers(ledger):
                     optimizer.step()
         del given
 
@@ -105,6 +107,19 @@ def _few_microbatches(model: Any) -> Iterator[None]:
             stack.callback(vars(stages).update, microbatches=stages.microbatches)
             vars(stages).update(microbatches=min(stages.microbatches, 2))
         yield
+
+
+class _AnyNumbers(TorchFunctionMode):
+    """Reads fake numbers as 1. An optimizer may scale its update by a norm, but does the same work."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self.ledger = ledger
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.item and type(args[0]) is Tensor and self.ledger.is_fake(args[0]):
+            return 1.0
+        return func(*args, **(kwargs or {}))
 
 
 def _parameters(model: Any) -> list[nn.Parameter]:

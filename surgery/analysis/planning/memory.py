@@ -105,6 +105,8 @@ class Ledger:
 
     def fake(self, like: Tensor) -> Tensor:
         """A new fake tensor with the geometry and the storage size of the meta tensor ``like``."""
+        if like.layout != torch.strided:
+            raise TypeError("the size of a sparse tensor, such as a sparse gradient, depends on values")
         nbytes = like.untyped_storage().nbytes()
         if not nbytes:
             return self.admit(on_storage(UntypedStorage(device="cpu"), Geometry.of(like)))

@@ -22,7 +22,7 @@ from surgery._torch import (
 from surgery._torch.exporting import FUNCTIONAL_COLLECTIVES
 from surgery._torch.modes import has_cpu_kernel
 from surgery._tree import map_operands, map_result, operands
-from surgery.analysis.planning.kernels import as_allocated, flops, workspace
+from surgery.analysis.planning.kernels import as_allocated, expert_flops, flops, workspace
 from surgery.analysis.planning.memory import Ledger, is_small
 
 aten = torch.ops.aten
@@ -39,9 +39,9 @@ class Meter(TorchDispatchMode):
     Tensor subclasses go first, so it sees what one rank does with its local shards.
     """
 
-    def __init__(self, ledger: Ledger, counts: Counter[str]) -> None:
+    def __init__(self, ledger: Ledger, counts: Counter[str], is_training: bool = False) -> None:
         super().__init__()
-        self.ledger, self.counts = ledger, counts
+        self.ledger, self.counts, self.is_training = ledger, counts, is_training
         #: The ids of storages. Each leaves the set when an operation first takes it.
         self.unread: set[int] = set()
         #: The numbers of the autograd nodes that have computed with a tensor subclass.
@@ -75,6 +75,7 @@ class Meter(TorchDispatchMode):
             return args[0] if is_wait else map_result(self.ledger.fake, infer(func, args, kwargs))
         result = self._run(func, args, kwargs, tensors)
         self.counts["flops"] += flops(func, args, kwargs, result)
+        self.counts["flops"] += expert_flops(func, args) if self.is_training else 0
         self.ledger.note_peak(workspace(func, args, result))
         return result
 
@@ -93,7 +94,7 @@ class Meter(TorchDispatchMode):
         for tensor in written:
             self.ledger.forget(tensor)
         if not returns_an_argument(op):
-            return map_result(self.ledger.fake, as_allocated(op, args, like))
+            return map_result(self.ledger.fake, as_allocated(op, args, like) if self.is_training else like)
         if isinstance(like, Tensor) and like.shape != written[0].shape:
             raise RuntimeError(f"{op} resizes its output")
         return written[0] if isinstance(like, Tensor) else tuple(written)

@@ -94,11 +94,12 @@ class Simulator:
         self, size: int, mesh: Sizes | None, cohort: Cohort | None, rank: int
     ) -> tuple[Candidate, Clock]:
         ledger, counts = Ledger(), Counter[str]()
-        model, meter = self._model.fake_copy(ledger), Meter(ledger, counts)
+        meter = Meter(ledger, counts, is_training=self.training is not None)
         clock = Clock(counts, self.hardware, overlaps=self.training is not None)
         peers = Member(cohort, rank, ledger, clock) if cohort else None
         job = Simulation(rank, size, counts, ledger.receive, has_values=False, peers=peers, link=clock.start)
         with job.running(), inference():
+            model = self._model.fake_copy(ledger)
             with meter, ReadGuard(ledger):
                 if self.passes:
                     apply_passes(model, self.passes, mesh=mesh)
