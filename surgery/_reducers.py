@@ -50,16 +50,23 @@ def add_reducer(model: nn.Module) -> None:
     if not axes or len(mesh.partition(*axes)[0]) == 1:
         return
 
-    def along(axes: frozenset[str]) -> Group:
-        return Group.from_partition(mesh.partition(*axes), Channel.GRADIENTS)
+    edits = [edit for step in steps for edit in step.edits]
+    replicas = next((edit for edit in edits if isinstance(edit, Replicas)), None)
+    blocks = next((x.wrapper for x in edits if isinstance(x, Wrap) and isinstance(x.wrapper, Blocks)), None)
+    chosen = (step.applied.options for step in steps if isinstance(step.applied, ReduceGradientsPass))
+    options = next(chosen, Options())
 
-    wrappers = [edit.wrapper for step in steps for edit in step.edits if isinstance(edit, Wrap)]
-    replicas = next((x for step in steps for x in step.edits if isinstance(x, Replicas)), None)
-    blocks = next((x for x in wrappers if isinstance(x, Blocks)), None)
-    sharded = along(axes - {"tensor", "cfg"}) if blocks else Group.alone()
-    chosen = (step.applied.options for step in steps[::-1] if isinstance(step.applied, ReduceGradientsPass))
-    groups = Groups(along(axes), along(axes - {"tensor"}), sharded)
-    (edit := SetReducer(Reducer(model, groups, next(chosen, Options()), replicas, blocks))).apply()
+    def groups(axes: frozenset[str]) -> Groups:
+        kinds = axes, axes - {"tensor"}, axes - {"tensor", "cfg"} if blocks else ()
+        return Groups(*(Group.from_partition(mesh.partition(*each), Channel.GRADIENTS) for each in kinds))
+
+    reducer = Reducer(model, groups(axes), options, replicas, blocks)
+    if any("pipeline" in step.applied.axes for step in spread):
+        # Replicas may have different numbers of micro-batches, so they average the weights' own gradients.
+        within = groups(axes - {"data"}) if replicas else reducer.groups
+        if within.whole.size > 1:
+            reducer.stage = Reducer(model, within, options, blocks=None if replicas else blocks)
+    (edit := SetReducer(reducer)).apply()
     steps[-1].edits.append(edit)
 
 
@@ -78,5 +85,5 @@ def no_sync(model: Any) -> Iterator[None]:
         raise ValueError(f"no_sync needs a model that has passes, and this {type(model).__name__} has none")
     with ExitStack() as stack:
         for reducer in filter(None, map(reducer_of, models)):
-            stack.enter_context(reducer.being("skipping"))
+            stack.enter_context(reducer.skipping())
         yield

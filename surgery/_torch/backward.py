@@ -12,16 +12,14 @@ from torch import Tensor
 fills_all_leaves = torch.autograd._is_checkpoint_valid
 
 #: Casts, views and shifts. Their backward is linear, and reads no tensor.
-_SIMPLE_NODES = frozenset(
+SIMPLE_NODES = frozenset(
     f"{name}Backward0"
     for name in ("ToCopy", "T", "Transpose", "Permute", "View", "Unsqueeze", "Expand", "Add", "Alias")
 )
 
 
 def leaf_beneath(node: Any) -> Tensor | None:
-    """The leaf of which ``node`` has made a cast, a view or a shifted copy, if that is what it did."""
-    if type(node).__name__ not in _SIMPLE_NODES:
-        return None
+    """The one tensor with a gradient that went into ``node``, if there is just one and it is a leaf."""
     first, *others = (each for each, _ in node.next_functions if each is not None)
     return None if others else getattr(first, "variable", None)
 

@@ -129,7 +129,7 @@ class Group:
         if len(mine) == 1:
             return Group.alone()
         if simulated := simulation():
-            return Group(mine, mine.index(me), simulated.process_group(mine))
+            return Group(mine, mine.index(me), simulated.process_group(mine, channel))
         made = settings().own_groups
         if (channel, parts) not in made:
             note_current_device()

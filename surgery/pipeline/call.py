@@ -73,6 +73,7 @@ class PipelineCall:
         self.outcome, self.moves = CallResult(), stages.placement.moves
         self.runs: list[MicrobatchRun] = []
         self._rng_at_error: RNG | None = None
+        self._reducer = reducer_of(stages.model)
 
     def forward(self) -> Sequence[Tensor]:
         """The tensors of the result. ``result`` puts them in their places."""
@@ -94,7 +95,7 @@ class PipelineCall:
         with self._running():
             for index, run in enumerate(self.runs):
                 roots = self.outcome.parts.pop(0) if run.is_last else ()
-                run.backward(roots, self.outcome.gradients(grads, index))
+                run.backward(roots, self.outcome.gradients(grads, index), self._reducer)
         return self.leaves.gradients()
 
     def train(self, loss_of: Callable[[Any], Tensor], schedule: PipelineSchedule) -> Tensor:
@@ -108,7 +109,7 @@ class PipelineCall:
                     losses += self._forward(loss_of)
                 if (index := step - ahead) >= 0:
                     own = losses[index : index + 1]
-                    self.runs[index].backward(own, [torch.ones_like(loss) for loss in own])
+                    self.runs[index].backward(own, [torch.ones_like(loss) for loss in own], self._reducer)
                     losses[index : index + 1] = [loss.detach() for loss in own]
                     self.down.flush(but=len(self.runs) - index - 1)  # the earlier ones have arrived
                     self.up.flush(but=self.count if schedule == "gpipe" else self.group.size)
@@ -126,9 +127,8 @@ class PipelineCall:
         Inference mode is off inside, because writes are found by the tensors' version counters.
         """
         grad = torch.is_grad_enabled()
-        reducer = reducer_of(self.stages.model)
-        paused = reducer.being("paused") if reducer else nullcontext()
-        with torch.inference_mode(False), torch.set_grad_enabled(grad), self.leaves.replaced(), paused:
+        summing = self._reducer.in_stage() if self._reducer else nullcontext()
+        with torch.inference_mode(False), torch.set_grad_enabled(grad), self.leaves.replaced(), summing:
             self.inputs = self.leaves.swap_inputs(self.inputs)
             try:
                 yield

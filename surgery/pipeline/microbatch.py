@@ -27,6 +27,7 @@ from surgery.pipeline.leaves import check_reach
 from surgery.pipeline.placement import Placement, Stage
 from surgery.pipeline.replay import ReplayLog, Staged, value_of
 from surgery.pipeline.result import CallState
+from surgery.sharding.gradients.reducer import Reducer
 from surgery.sharding.region import Region, open_regions, regions
 
 current: ContextVar["MicrobatchRun | None"] = ContextVar("pipeline_run", default=None)
@@ -107,7 +108,9 @@ class MicrobatchRun:
         self._computing = True  # blocks that a checkpoint recomputes
         return result
 
-    def backward(self, roots: Sequence[Tensor] = (), grads: Sequence[Tensor | None] = ()) -> None:
+    def backward(
+        self, roots: Sequence[Tensor], grads: Sequence[Tensor | None], reducer: Reducer | None
+    ) -> None:
         """Add to the gradients of the leaves. The last stage gives the ``roots`` and their ``grads``."""
         if not self.is_last:
             roots, grads = self._sent or (), unpack(self._up.receive(self.stage + 1))
@@ -117,6 +120,8 @@ class MicrobatchRun:
         )
         if pairs:
             outputs, gradients = zip(*pairs)
+            for node in filter(None, (x.grad_fn for x in outputs)) if reducer else ():
+                node.register_prehook(reducer.enter)  # type: ignore[union-attr]
             # Recomputations need the regions, which autograd's own threads would not see.
             one_thread = torch.autograd.set_multithreading_enabled(False)
             with one_thread, setting(current, self), regions(self._regions), self.reporting():

@@ -25,7 +25,7 @@ from surgery.comm.lockstep import meet
 from surgery.comm.redistribute import move, tracks_grad
 from surgery.comm.route import Route
 from surgery.sharding.context import Context
-from surgery.sharding.gradients.origins import origin_of
+from surgery.sharding.gradients.origins import collectors, origin_of
 from surgery.sharding.layout import Layout, Partial
 from surgery.sharding.spec import Inner, Spec
 from surgery.sharding.subclass import (
@@ -372,11 +372,7 @@ class _Replicate(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
-        if (
-            ctx.origin is not None
-            and grad.layout is torch.strided
-            and (later := ctx.origin.collector(ctx.group))
-        ):
+        if collectors and ctx.origin and not grad.is_sparse and (later := ctx.origin.collector(ctx.group)):
             return ctx.origin.leave(later, grad, ctx.group.size), None, None
         if ctx.context is None or not grad.numel():
             return all_reduced(grad, ctx.group, ctx.inner), None, None

@@ -3,6 +3,7 @@
 import copy
 import gc
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -70,6 +71,18 @@ def test_the_number_of_sums_does_not_grow_with_the_weights(passes):
         reference(x).sum().backward()
         assert_same_gradients(model, reference)
     assert counts[0] <= counts[1] - 10, counts
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("others", [[], ["shard_weights"]], ids="+".join)
+def test_a_stage_sums_its_gradients_once_for_all_micro_batches(others):
+    passes = ["data_parallel", *others, ("pipeline_parallel", {"microbatches": 2})]
+    (model, reference), (x, y) = beside_reference(layers(), passes), torch.randn(2, 8, 8)
+    with Traffic() as traffic:
+        surgery.pipeline_step(model, x, y, F.mse_loss)
+    F.mse_loss(reference(x), y).backward()
+    assert_same_gradients(model, reference)
+    assert traffic.kinds.count("all-reduce") == 1, traffic.kinds
 
 
 @pytest.mark.ranks(2)
@@ -175,8 +188,11 @@ def test_chosen_gradients_and_second_derivatives(others):
 def test_reentrant_checkpoints_around_a_shared_layer(others):
     def forward(net, x):
         for layer in (*net.layers, net.layers[0]):
-            x = checkpoint(layer, x, use_reentrant=True).tanh()
+            x = checkpoint(partial(through_a_view, layer), x, use_reentrant=True).tanh()
         return x
+
+    def through_a_view(layer, x):
+        return layer(x) * layer.bias.view(1, -1)
 
     check_training(Calling(forward, layers=layers(3)), ["data_parallel", *others], *torch.randn(2, 4, 8))
 

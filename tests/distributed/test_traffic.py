@@ -157,9 +157,11 @@ def test_half_precision_travels_as_half_precision(passes):
 
 @pytest.mark.ranks(4)
 @pytest.mark.parametrize("passes", ["tensor_parallel+ulysses", "data_parallel+ulysses", "ulysses+ring"])
-def test_a_deep_model_on_two_axes_makes_one_handshake(passes):
+def test_a_deep_model_on_two_axes_makes_one_handshake_each_way(passes):
     model, x = apply_passes(Stack(4, dim=8, heads=2), passes.split("+")), torch.randn(3, 7, 5)
     model(x)
     with mock.patch.object(HostGroup, "handshake", autospec=True, side_effect=HostGroup.handshake) as spy:
-        model(x).sum().backward()
-    assert spy.call_count == 1
+        loss = model(x).sum()
+        assert spy.call_count == 1
+        loss.backward()
+    assert spy.call_count == 2

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -55,6 +55,7 @@ class Assignment:
         buckets: Each lists indices of ``members``.
         others: The names of the weights of other libraries' classes, which are left out.
         summary: Differs between ranks whose weights do.
+        used: The members that have ever had a term. A bucket waits for these, or at first for all.
     """
 
     key: Any
@@ -62,12 +63,13 @@ class Assignment:
     buckets: list[list[int]]
     others: list[str]
     summary: str
+    used: set[int] = field(default_factory=set)
 
 
 def key_of(weights: Sequence[Tensor]) -> Any:
     """All that an assignment depends on."""
     layouts = [layouts_of(weight) for weight in weights if type(weight) is ShardedTensor]
-    return list(map(id, weights)), list(map(_form, weights)), layouts
+    return list(map(type, weights)), list(map(_form, weights)), layouts
 
 
 def assign(
@@ -84,7 +86,7 @@ def assign(
     for name, weight in reversed(list(model.named_parameters())):
         if id(weight) not in positions:
             continue
-        if type(weight) not in (nn.Parameter, ShardedTensor) or weight.layout is not torch.strided:
+        if type(weight) not in (Tensor, nn.Parameter, ShardedTensor) or weight.layout is not torch.strided:
             others += [] if nn.parameter.is_lazy(weight) else [name]
             continue
         layouts = layouts_of(weight)

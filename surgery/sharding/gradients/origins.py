@@ -7,8 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from surgery._torch import without_torch_function
-from surgery._torch.backward import fills_all_leaves, is_observed, leaf_beneath
-from surgery._torch.compiler import is_tracing
+from surgery._torch.backward import SIMPLE_NODES, fills_all_leaves, is_observed, leaf_beneath
 from surgery.comm.group import Group
 
 #: The attribute in which a model keeps its reducer.
@@ -69,8 +68,6 @@ class Origin(NamedTuple):
 
 
 def origin_of(tensor: Tensor) -> Origin | None:
-    if is_tracing():
-        return None
     with without_torch_function():
         if (node := tensor.grad_fn) is None:
             return Origin(tensor) if isinstance(tensor, nn.Parameter) and tensor.requires_grad else None
@@ -78,5 +75,5 @@ def origin_of(tensor: Tensor) -> Origin | None:
         return (
             origin if getattr(node, "gathered_from", None) else Origin(origin.weight, False, origin.derived)
         )
-    leaf = leaf_beneath(node)
+    leaf = leaf_beneath(node) if type(node).__name__ in SIMPLE_NODES else None
     return Origin(leaf, False, tensor) if isinstance(leaf, nn.Parameter) else None

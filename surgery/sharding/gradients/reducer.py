@@ -1,17 +1,18 @@
 """What sums the gradients of one model, and its work in one backward pass."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import compress, count, repeat
 from operator import attrgetter
 from typing import Any
 from weakref import ref
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
+from torch.utils.hooks import RemovableHandle
 
 from surgery._digest import digest
 from surgery._torch import after_backward, without_torch_function
@@ -24,54 +25,81 @@ from surgery.sharding.blocks import GATHER, Blocks, Gathers
 from surgery.sharding.context import Context
 from surgery.sharding.gradients.assignment import Assignment, Groups, Options, assign, key_of
 from surgery.sharding.gradients.origins import collectors
-from surgery.sharding.gradients.replicas import Replicas
+from surgery.sharding.gradients.replicas import Entry, Replicas
 from surgery.sharding.gradients.sums import Bucket, Sum, innermost, pending_in
 from surgery.sharding.subclass import PartialTensor, layouts_of
 from surgery.sharding.tensor import full_tensor
 from surgery.sharding.weights import shard_like
 
 _REDUCE = "reduce"
+_grad = attrgetter("grad")
 
 
 @dataclass(eq=False)
 class Reducer:
-    """What lasts from one backward pass to the next."""
+    """What lasts from one backward pass to the next.
+
+    Attributes:
+        stage: For a pipeline, the reducer of the stand-ins that collect the gradients of its micro-batches.
+        skips: How many ``no_sync`` contexts are open.
+        orders: The steps of the latest pass that summed, and of the latest that did not.
+    """
 
     model: nn.Module
     groups: Groups
     options: Options
     replicas: Replicas | None = None
     blocks: Blocks | None = None
+    stage: "Reducer | None" = None
+    is_in_stage: bool = False
+    skips: int = 0
     context: Context = field(default_factory=lambda: Context(gathers=None))
     assignment: Assignment | None = None
-    #: The steps of the latest pass that summed, and of the latest that did not.
     orders: dict[bool, list[Step]] = field(default_factory=dict)
-    _states: Counter[str] = field(default_factory=Counter)
     _latest: "ref[Reduction] | None" = None
 
     @uncompiled
-    def begin(self) -> None:
-        """Take part in the running backward pass, from now on."""
-        latest = self._latest and self._latest()
-        if not self.is_paused and not (latest and latest.is_running()):
-            with without_torch_function():
-                self._latest = ref(Reduction(self, syncs=not self._states["skipping"]))
-
-    @property
-    def is_paused(self) -> bool:
-        return bool(self._states["paused"])
+    def begin(self, reached: int | None = None) -> None:
+        """Take part in the running backward pass, which may have ``reached`` the weight with that id."""
+        if self.is_in_stage:
+            if self.stage:
+                self.stage.begin()
+            return
+        with without_torch_function():
+            if (running := self._latest and self._latest()) is None or not running.is_running():
+                self._latest = ref(running := Reduction(self, syncs=not self.skips))
+            if reached in running.indices:
+                running.watch(running.indices[reached])
 
     @contextmanager
-    def being(self, state: str) -> Iterator[None]:
-        """Inside, it is ``"skipping"`` the sums, or ``"paused"`` for passes within a larger one."""
-        self._states[state] += 1
+    def skipping(self) -> Iterator[None]:
+        self.skips += 1
         try:
             yield
         finally:
-            self._states[state] -= 1
+            self.skips -= 1
+
+    @contextmanager
+    def in_stage(self) -> Iterator[None]:
+        """Inside, the model has stand-ins for weights. Their gradients are summed once, at the end."""
+        self.is_in_stage, stage = True, self.stage
+        try:
+            with stage.skipping() if stage else nullcontext():
+                yield
+            if stage and stage._latest:
+                with torch.enable_grad():  # an empty backward pass
+                    (root := torch.zeros((), device="cpu", requires_grad=True)).register_hook(stage.enter)
+                    root.backward()
+                stage._latest = None
+        finally:
+            self.is_in_stage = False
+
+    def enter(self, _: Any) -> None:
+        """``begin``, as a hook."""
+        self.begin()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "assignment": None, "_states": Counter(), "_latest": None}
+        return {**vars(self), "assignment": None, "skips": 0, "_latest": None}
 
 
 class Reduction:
@@ -90,7 +118,11 @@ class Reduction:
         self._expected: set[int] = set()
         #: What other replicas have sent for weights that have no term here.
         self._spare: dict[int, Sum] = {}
-        self._missing = list(map(set, self.buckets))
+        #: Those whose ``.grad`` may be a pending sum.
+        self._open = set(compress(count(), map(isinstance, map(_grad, self.weights), repeat(PartialTensor))))
+        self._missing = [(self.assignment.used or {*bucket}).intersection(bucket) for bucket in self.buckets]
+        #: Each with its node, which a backward pass within this one would otherwise make anew.
+        self._hooks: dict[int, tuple[Node, RemovableHandle]] = {}
         self._started: list[Bucket] = []
         #: Of the buckets of fully sharded weights, the one that is filling and the one that is on its way.
         self._filling: int | None = None
@@ -104,10 +136,6 @@ class Reduction:
         if self.gathers:
             self.gathers.agenda = self.agenda
         collectors[id(self)] = self
-        self._nodes = [get_gradient_edge(x).node for x in self.weights if self.waits or self.replicas]
-        self._hooks = [
-            node.register_prehook(self._weakly(Reduction._arrive, at)) for at, node in enumerate(self._nodes)
-        ]
 
     def is_running(self) -> bool:
         return self._ending is not None and self._ending() is not None
@@ -117,9 +145,16 @@ class Reduction:
         index = self.indices.get(id(weight)) if self.waits and self.is_running() else None
         return index is not None and self.members[index].ranks.issuperset(group.ranks)
 
+    def watch(self, index: int) -> None:
+        """Be told when autograd is about to accumulate the gradient of a weight."""
+        if index not in self._hooks:
+            with without_torch_function():
+                node = get_gradient_edge(self.weights[index]).node
+            self._hooks[index] = node, node.register_prehook(self._weakly(Reduction._arrive, index))
+
     def add(self, weight: Tensor, term: Tensor, scale: int) -> None:
         """Take a term that autograd will not carry to the weight."""
-        index = self.indices[id(weight)]
+        self.watch(index := self.indices[id(weight)])
         with without_torch_function():
             term = full_tensor(term) if self.members[index].scatters else innermost(shard_like(term, weight))
             (pending := self._shown(index)).add_term(term, scale)
@@ -128,7 +163,8 @@ class Reduction:
 
     def expect(self, weight: Tensor) -> None:
         """What autograd brings the weight will be a term."""
-        self._expected.add(self.indices[id(weight)])
+        self.watch(index := self.indices[id(weight)])
+        self._expected.add(index)
 
     def expects(self, weight: Tensor) -> bool:
         return self.replicas is not None or self.indices[id(weight)] in self._expected
@@ -147,6 +183,7 @@ class Reduction:
                 f"{reducer.assignment.others[0]} is of another library's tensor class, so its gradient can't "
                 "be averaged over the replicas. Freeze it, or leave the replicas to that library."
             )
+        self.assignment = reducer.assignment
         self.members, self.buckets = reducer.assignment.members, reducer.assignment.buckets
         self.weights = [trained[member.position] for member in self.members]
         self.indices = dict(zip(map(id, self.weights), range(len(trained))))
@@ -154,12 +191,12 @@ class Reduction:
 
     def _agree(self) -> bool:
         """Make sure that the ranks begin the same pass, and tell whether its sums can wait."""
-        assert self.reducer.assignment is not None
-        own = self.replicas and self.replicas.hook
-        has_hooks = any(hook is not own for hook in gradient_hooks(self.weights))
+        hooks = list(gradient_hooks(self.weights))
+        own = sum(type(x) is Entry and x.model() is self.reducer.model for x in hooks)
+        has_hooks = len(hooks) > own
         is_plain = fills_all_leaves() and not torch.is_grad_enabled()
         doing = "going backward" if is_plain else "computing chosen gradients"
-        doing += " under no_sync" * (not self.syncs) + f" for {self.reducer.assignment.summary}"
+        doing += " under no_sync" * (not self.syncs) + f" for {self.assignment.summary}"
         has_hooks = bool(meet(self.reducer.groups.whole.ranks, doing, has_hooks))
         if self.replicas:
             self.replicas.compare()
@@ -209,12 +246,13 @@ class Reduction:
     def _count(self, index: int) -> None:
         """Start the weight's bucket if it is full."""
         number = self.members[index].bucket
+        was_missing = index in self._missing[number]
         self._missing[number].discard(index)
         if self.members[index].scatters:  # whole gradients must not pile up behind a weight that is unused
             if self._filling is not None and self._filling != number:
                 self._ask(self._filling)
-            self._filling = number if self._missing[number] else None
-        if not self._missing[number]:
+            self._filling = number
+        if was_missing and not self._missing[number]:
             self._ask(number)
 
     def _ask(self, number: int) -> None:
@@ -226,7 +264,7 @@ class Reduction:
         return number < len(self.buckets) and (self.syncs or self.members[self.buckets[number][0]].scatters)
 
     def _terms(self, number: int) -> Iterator[Sum]:
-        sums = map(self._pending, self.buckets[number])
+        sums = map(self._pending, filter(self._open.__contains__, self.buckets[number]))
         return (each for each in sums if each is not None and each.term is not None)
 
     def _perform(self, step: Step, is_own: bool) -> None:
@@ -262,6 +300,7 @@ class Reduction:
                 grad = grad.total if type(grad) is PartialTensor and grad.source else grad
                 pending.total = grad if pending.total is None else grad.add_(pending.total)
             weight.grad = pending.tensor(self.reducer.context)
+            self._open.add(index)
         return pending
 
     def _new_sum(self, index: int) -> Sum:
@@ -271,22 +310,22 @@ class Reduction:
     @uncompiled
     def _end(self) -> None:
         self._ending = None
-        for hook in self._hooks:
+        for _, hook in self._hooks.values():
             hook.remove()
         with torch.no_grad(), without_torch_function():
-            due = list(filter(self._is_due, range(len(self.buckets))))
-            indices = [index for number in due for index in self.buckets[number]]
-            for number in due:
+            for number in range(len(self.buckets)):
                 self._ask(number)
-            used = self.agenda.finish(sum(1 << at for at in indices if self._pending(at) is not None))
+            used = self.agenda.finish(sum(1 << at for at in self._open if self._pending(at) is not None))
             if self.gathers:
                 self.gathers.close()
             for bucket in self._started:
                 bucket.finish()
-            for index in indices:
-                if index in self._spare and used >> index & 1:
-                    self._shown(index)
-                self._settle(self.weights[index])
+            for index in [at for at in self._spare if used >> at & 1]:
+                self._shown(index)
+            self.assignment.used |= self._open
+            for index in self._open:
+                if self._is_due(self.members[index].bucket):
+                    self._settle(self.weights[index])
             if self.replicas and self._buffers and self._fills_weights:
                 forms = repr([(x.shape, x.dtype) for x in self._buffers]).encode()
                 meet(

@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 from weakref import ref
 
 import torch
@@ -25,6 +24,18 @@ from surgery.sharding.gradients.origins import reducer_of
 from surgery.sharding.gradients.sums import innermost
 
 
+@unserializable_hook
+class Entry(NamedTuple):
+    """The hook that brings the reducer into a backward pass, and tells it the id of the weight reached."""
+
+    model: "ref[nn.Module]"
+    weight: int | None
+
+    def __call__(self, _: Any) -> None:
+        if (reducer := reducer_of(self.model())) is not None:
+            reducer.begin(self.weight)
+
+
 @dataclass(eq=False)
 class Replicas(IdleInGraph):
     """An edit, and a wrapper for the methods of ``model``. ``group`` has one rank of each replica.
@@ -39,7 +50,6 @@ class Replicas(IdleInGraph):
     group: Group
     #: Whether there are weights that have not been compared between the replicas.
     has_new: bool = True
-    hook: Any = None
     _hooked: dict[int, tuple[Tensor, RemovableHandle]] = field(default_factory=dict)
 
     def apply(self) -> None:
@@ -51,7 +61,7 @@ class Replicas(IdleInGraph):
     @compiling_the_method()
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         reducer, is_tracked = reducer_of(self.model), torch.is_grad_enabled()
-        if reducer is None or reducer.is_paused or backward_id() != -1:
+        if reducer is None or reducer.is_in_stage or backward_id() != -1:
             return method(*args, **kwargs)
         if is_tracked:
             self.apply()
@@ -61,7 +71,7 @@ class Replicas(IdleInGraph):
         # An activation checkpoint may run a backward pass of its own before any weight's hook has run.
         with without_any_torch_function():
             for node in {base_of(x).grad_fn for x in find(Tensor, result)} - {None} if is_tracked else ():
-                node.register_prehook(self.hook)
+                node.register_prehook(Entry(ref(self.model), None))
         return result
 
     def compare(self) -> None:
@@ -90,23 +100,18 @@ class Replicas(IdleInGraph):
         ]
 
     def _hook(self, weights: list[Tensor]) -> None:
-        self.hook = self.hook or unserializable_hook(partial(_begin, ref(self.model)))
         with without_any_torch_function():
             wanted = distinct(list(filter(attrgetter("requires_grad"), weights)))
             for key in self._hooked.keys() - wanted.keys():
                 self._hooked.pop(key)[1].remove()
             for key in wanted.keys() - self._hooked.keys():
-                self._hooked[key], self.has_new = (wanted[key], wanted[key].register_hook(self.hook)), True
+                handle = wanted[key].register_hook(Entry(ref(self.model), key))
+                self._hooked[key], self.has_new = (wanted[key], handle), True
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "hook": None, "_hooked": [weight for weight, _ in self._hooked.values()]}
+        return {**vars(self), "_hooked": [weight for weight, _ in self._hooked.values()]}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A copy of a weight has no hooks."""
         vars(self).update(state, _hooked={})
         self._hook(state["_hooked"])
-
-
-def _begin(model: "ref[nn.Module]", _: Any) -> None:
-    if (reducer := reducer_of(model())) is not None:
-        reducer.begin()
