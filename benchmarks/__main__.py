@@ -5,6 +5,7 @@ import argparse
 import attention
 import decode
 import host
+import long_context
 import overheads
 import torch
 from harness import Options
@@ -16,6 +17,7 @@ BENCHMARKS = {
     "memory": decode.memory,
     "tiles": decode.tiles,
     "attention": attention.speed,
+    "long-context": long_context.memory,
     "compiled-attention": attention.compiled,
     "compiled-decode": decode.compiled,
     "host": host.overhead,

@@ -25,9 +25,10 @@ from surgery._tree import find, map_operands, replace
 from surgery.rewrite.report import PassReport
 from surgery.sharding.deferred import dispatch  # noqa: F401
 from surgery.sharding.deferred.operations import PRODUCTS, product
-from surgery.sharding.deferred.steps import OFF, Step, leaves_of, thread, without_stretches
+from surgery.sharding.deferred.steps import OFF, Late, Step, leaves_of, thread, without_stretches
 from surgery.sharding.deferred.tensor import Deferred, written_out
 from surgery.sharding.gradients.origins import reducer_of
+from surgery.sharding.subclass import layouts_of
 
 _ON_THE_HOST, _ON_AN_ACCELERATOR = 256, 2048
 
@@ -75,20 +76,24 @@ class DeferProducts(IdleInGraph):
 
     def _handed_out(self, result: Any, steps: "WeakSet[Step]") -> Any:
         """A deferred result gets all of its narrow inputs, so that one rank may read it alone."""
-        reducer = reducer_of(self.model)
         for x in list(find(Deferred, result)):
-            if x.step.value is None and not x.step.with_autograd and not x.step.was_chunked:
-                written_out(x)  # inference, which is for the sake of the result
+            if _is_wanted_now(x.step):
+                written_out(x)
             for leaf in leaves_of(x.step.stretch()):
-                if leaf.gather() and reducer is not None and leaf.tensor.requires_grad:
-                    leaf.tensor.register_hook(lambda _: reducer.begin())  # as a region's exit would
+                leaf.gather()
         for step in steps:
-            step.is_late = True
+            step.late = Late(reducer_of(self.model))
         for leaf in leaves_of(list(steps)):
             leaf.seal()
         return replace(
             Deferred, lambda x: x if x.step.value is None else written_out(x), result, in_place=True
         )
+
+
+def _is_wanted_now(step: Step) -> bool:
+    """Inference with no loss is for the sake of the result. And micro-batches can't be gathered later."""
+    layouts = (layout for leaf in leaves_of(step.stretch()) for layout in layouts_of(leaf.tensor))
+    return not (step.with_autograd or step.was_chunked) or any(each.group.takes_turns for each in layouts)
 
 
 class _Starting(TorchFunctionMode):

@@ -12,6 +12,7 @@ from support.chunk_tokens import CHUNKED, WIDE, WORDS, Tiny, batch, check_traini
 
 import surgery
 from surgery.layers.linear import ROWS
+from surgery.sharding.tensor import full_tensor
 
 
 def shifted(logits, labels):
@@ -70,6 +71,39 @@ def random_training(seed):
 def test_random_meshes_and_lengths(pool, trial):
     for seed in seeds(5, trial, 182):
         pool.run(random_training, seed)
+
+
+def replicas_train(passes, reentrant):
+    """One replica has too few tokens for chunks."""
+    torch.manual_seed(0)
+    reference, batches = copy.deepcopy(model := Tiny(reentrant=reentrant)), [batch(1, 3), batch(2, 9)]
+    surgery.apply_passes(model, [("data_parallel", {"batch": "local"}), *passes, CHUNKED])
+    (sum(reference(*each)[0] for each in batches) / 2).backward()
+    ids, labels = batches[rank()]
+    flat_loss(model(ids)[1], labels).backward()
+    for actual, expected in zip(model.parameters(), reference.parameters()):
+        assert_same(full_tensor(actual.grad), expected.grad, floor=1e-2)
+
+
+@pytest.mark.parametrize(("passes", "reentrant"), [([], True), (["shard_weights"], False)])
+def test_replicas_with_a_loss_outside(pool, passes, reentrant):
+    pool.run(replicas_train, passes, reentrant, world_size=2)
+
+
+def frees_gathered_weights():
+    model, saved = surgery.apply_passes(Tiny(), ["shard_weights", CHUNKED]), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        model(*batch())
+    whole = [x for x in saved if type(x) is torch.Tensor and x.ndim == 2 and {WIDE, WORDS} & {*x.shape}]
+    assert whole and not any(x.untyped_storage().nbytes() for x in whole)
+
+
+def test_fully_sharded_weights_are_not_kept_for_the_backward_pass(pool):
+    pool.run(frees_gathered_weights, world_size=2)
+
+
+def test_verify_compares_the_logits():
+    assert surgery.verify(Tiny(), ["ulysses", CHUNKED], batch(), world_size=2, gradients=True)
 
 
 def collectives(tokens):

@@ -14,6 +14,7 @@ from surgery._device import default_generators
 from surgery._rng import RNG
 from surgery._tree import Attribute, entries, find
 from surgery.analysis.trial import Refusal, Trial, as_module
+from surgery.sharding.deferred.tensor import written_out
 from surgery.sharding.subclass import ShardedTensor
 from surgery.sharding.tensor import full_tensor
 
@@ -117,7 +118,7 @@ def _backward(outputs: dict[str, Any]) -> None:
 def _named(name: str, node: Any, around: tuple[int, ...] = ()) -> dict[str, Any]:
     """The tensors, arrays, numbers and strings in ``node``."""
     if isinstance(node, (Tensor, bool, int, float, str)):
-        return {name: node}
+        return {name: written_out(node) if isinstance(node, Tensor) else node}
     if type(node).__name__ == "ndarray" and node.dtype.kind in "biufc":
         return {name: torch.from_numpy(node.copy())}
     found: dict[str, Any] = {}

@@ -100,7 +100,7 @@ def _add(
             totals[index] = torch.empty_like(inputs[index]) if totals[index] is None else totals[index]
             totals[index][rows] = term
         elif totals[index] is None:
-            totals[index] = widened(term).clone()  # autograd may have given one tensor for two inputs
+            totals[index] = widened(term if term.ndim > 1 else term.clone())  # two vectors may share one
         else:
             totals[index].add_(term)
 

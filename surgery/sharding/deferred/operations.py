@@ -26,10 +26,11 @@ from surgery.sharding.deferred.steps import (
     with_present_autocast,
 )
 from surgery.sharding.deferred.tensor import Deferred
+from surgery.sharding.fully_sharded import is_shared_by_replicas
 from surgery.sharding.rules.losses import label_weights
 from surgery.sharding.rules.pointwise import ELEMENTWISE
 from surgery.sharding.subclass import PartialTensor, ShardedTensor
-from surgery.sharding.tensor import full_tensor, settled
+from surgery.sharding.tensor import settled
 
 #: For each function, what takes it and its arguments.
 HANDLERS: dict[Any, Callable[..., Any]] = {}
@@ -115,7 +116,7 @@ def _ended(function: Function, nodes: Sequence[Step | Leaf], like: Tensor) -> Te
         result = in_chunks(program, sources[0].tokens, like, *inputs)
     for step in steps:
         step.was_chunked, step.is_bypassed = True, step.is_bypassed or result.requires_grad
-    return full_tensor(result) if sources[0].is_late else result
+    return sources[0].late.result(result) if sources[0].late else result
 
 
 # Matrix products.
@@ -159,21 +160,19 @@ def product(tokens: Callable[[Tensor], int] | None, func: Any, /, *args: Any, **
         function, x, weight, bias, outputs = PRODUCTS[func](*args, **kwargs)
     except (TypeError, AttributeError):
         return None
-    weights = [weight] if bias is None else [weight, bias]
-    if not isinstance(x, Tensor) or not all(map(_is_readable, weights)) or weight.ndim != 2:
+    if not isinstance(x, Tensor) or not _is_readable(weight) or weight.ndim != 2:
         return None
     width, depth = weight.size(outputs), weight.size(1 - outputs)
     if isinstance(x, Deferred):
-        if not _can_join(x):
-            return None
-        length = x.step.tokens
-    elif (
-        tokens is None or width <= depth or not _is_readable(x) or x.numel() <= depth * (length := tokens(x))
+        length = x.step.tokens if _can_join(x) else None
+    else:
+        length = _first_length(tokens, x, weight) if tokens and width > depth else None
+    if length is None or x.ndim < 2 or x.size(-1) != depth or not width or not x.is_floating_point():
+        return None
+    weights = [weight] if bias is None else [weight, bias]
+    if (bias is not None and not (_is_readable(bias) and bias.shape == (width,))) or any(
+        map(_has_tokens, weights)
     ):
-        return None
-    if x.ndim < 2 or x.size(-1) != depth or not width or (bias is not None and bias.shape != (width,)):
-        return None
-    if not x.is_floating_point() or any(map(_has_tokens, weights)):
         return None
     if (tried := _tried(function, [(0, 0), (0, 0), (0,)], [x, *weights])) is None:
         return None
@@ -182,6 +181,14 @@ def product(tokens: Callable[[Tensor], int] | None, func: Any, /, *args: Any, **
     if width < depth:
         return _ended(function, nodes, like)
     return Deferred.of(Step(function, nodes, like, x.device, length))
+
+
+def _first_length(tokens: Callable[[Tensor], int], x: Tensor, weight: Tensor) -> int | None:
+    """That of a chunk, if there are several. Replicas that share a weight do alike, whatever their inputs."""
+    if not _is_readable(x) or not x.ndim:
+        return None
+    least = 0 if is_shared_by_replicas(weight) else tokens(x)
+    return tokens(x) if x.numel() > least * x.size(-1) else None
 
 
 HANDLERS.update(dict.fromkeys(PRODUCTS, partial(product, None)))

@@ -13,8 +13,15 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from surgery._torch import is_autocasting, saved_tensor_hooks, with_torch_function, write_count
-from surgery.comm.host import gather_numbers
+from surgery._torch import (
+    base_of,
+    is_autocasting,
+    saved_tensor_hooks,
+    storage_id,
+    with_torch_function,
+    write_count,
+)
+from surgery.comm.lockstep import meet
 from surgery.comm.session import first_message_of
 from surgery.sharding.fully_sharded import call_with_gathered_weights, is_shared_by_replicas
 from surgery.sharding.subclass import DistributedTensor, ShardedTensor, layouts_of
@@ -25,10 +32,11 @@ Function = Callable[..., Any]
 
 OFF = object()
 CHANGED = (
-    "chunk_tokens has put off computing this tensor, and a weight or an input that it depends on has changed "
-    "since. Read it, or keep a detach() of it, before the optimizer's step. Or else name the layer that "
-    "makes it in the exclude= of chunk_tokens"
+    "chunk_tokens has put off computing this tensor, and a weight or an input that it depends on has been "
+    "changed or freed since. Read it, or keep a detach() of it, before the optimizer's step. If the model, "
+    "FSDP or offloading has done that, name the layer that makes the tensor in the exclude= of chunk_tokens"
 )
+_RESULT = "a result that chunk_tokens has put off, and whose weights or inputs are split"
 _numbers = count()
 
 
@@ -67,7 +75,9 @@ class Leaf:
     """A tensor that a stretch reads. It has a row for each token, or else is the same for all."""
 
     def __init__(self, tensor: Tensor, has_rows: bool) -> None:
-        self.tensor, self.has_rows, self._writes = tensor, has_rows, write_count(tensor)
+        if not torch.is_grad_enabled() and not isinstance(tensor, DistributedTensor):
+            tensor = tensor.detach()  # offloading gives a weight other data after its layer's call
+        self.tensor, self.has_rows, self._stamp = tensor, has_rows, _stamp(tensor)
         self._norms: Tensor | None = None
 
     def seal(self) -> None:
@@ -75,17 +85,16 @@ class Leaf:
         if self._norms is None and not self.has_rows:
             self._norms = _norms(_local(self.tensor))
 
-    def gather(self) -> bool:
+    def gather(self) -> None:
         """Get what other ranks could not be asked for later: their tokens, or other replicas' weights."""
         x = self.tensor
         is_shared = is_shared_by_replicas(x)
         if (is_shared or (self.has_rows and isinstance(x, DistributedTensor))) and not self.has_changed():
             self.tensor = call_with_gathered_weights(lambda x: x, (x,), {}) if is_shared else full_tensor(x)
-            self._writes = write_count(self.tensor)
-        return self.tensor is not x
+            self._stamp = _stamp(self.tensor)
 
     def has_changed(self) -> bool:
-        if write_count(self.tensor) != self._writes or _is_freed(self.tensor):
+        if _stamp(self.tensor) != self._stamp:
             return True
         if self._norms is None:
             return False
@@ -97,15 +106,32 @@ def _local(x: Tensor) -> Tensor:
     return _local(x.local) if isinstance(x, ShardedTensor) else x
 
 
-def _is_freed(x: Tensor) -> bool:
-    """As FSDP leaves a weight after its module's call."""
-    return not isinstance(x, DistributedTensor) and x.numel() > 0 and not x.untyped_storage().nbytes()
+def _stamp(x: Tensor) -> tuple[Any, ...]:
+    """Also for the memory, which FSDP frees after a module's call, and which offloading replaces."""
+    memory = () if isinstance(x, DistributedTensor) else (storage_id(x), x.untyped_storage().nbytes())
+    return write_count(x), *memory
 
 
 def _norms(x: Tensor) -> Tensor:
     """Plain sums would not do: those of a head's gradient are zero."""
     rows = torch.atleast_1d(x.detach())
     return rows.norm(1, -1).nan_to_num() if x.is_floating_point() else rows.clone()
+
+
+@dataclass(frozen=True)
+class Late:
+    """Stands in for the end of a model's call, for what is computed only afterwards."""
+
+    reducer: Any
+
+    def result(self, x: Tensor) -> Tensor:
+        x = full_tensor(x)
+        if self.reducer is not None and x.requires_grad:
+            base_of(x).grad_fn.register_prehook(self._begin)
+        return x
+
+    def _begin(self, _: Any) -> None:
+        self.reducer.begin()
 
 
 @dataclass(eq=False)
@@ -120,7 +146,7 @@ class Step:
         value: The result, once the stretch has been written out.
         history: The autograd node of the deferred tensor, if ``value`` leads to the same gradients.
         is_bypassed: Whether a gradient will flow through the operation that autograd does not see there.
-        is_late: Whether it has outlasted the call of the model.
+        late: Set once it has outlasted the call of the model.
     """
 
     function: Function
@@ -136,7 +162,7 @@ class Step:
     was_chunked: bool = False
     is_bypassed: bool = False
     is_watched: bool = False
-    is_late: bool = False
+    late: Late | None = None
     with_autograd: bool = field(default_factory=torch.is_grad_enabled)
     hooks: object = field(default_factory=saved_tensor_hooks)
     number: int = field(default_factory=_numbers.__next__)
@@ -146,7 +172,7 @@ class Step:
         self.function = with_present_autocast(self.function, self.device.type)
         for source in self.sources:
             source.readers.add(self)
-            self.is_late |= source.is_late
+            self.late = self.late or source.late
         if thread.steps is not None:
             thread.steps.add(self)
 
@@ -184,11 +210,11 @@ def check_unchanged(steps: Sequence[Step]) -> None:
     """After the call, the ranks that share a leaf also make sure that all of them are reading."""
     leaves = leaves_of(steps)
     has_changed = any(leaf.has_changed() for leaf in leaves)
-    if any(step.is_late for step in steps):
+    if any(step.late for step in steps):
         groups = {layout.group for leaf in leaves for layout in layouts_of(leaf.tensor)}
         for group in sorted((each for each in groups if each.size > 1), key=attrgetter("level")):
-            with first_message_of("for a result that chunk_tokens has put off", group.ranks):
-                has_changed = any(flag for (flag,) in gather_numbers([has_changed], group))
+            with first_message_of(f"for {_RESULT}", group.ranks):
+                has_changed = bool(meet(group.ranks, f"reading {_RESULT}", has_changed))
     if has_changed:
         raise RuntimeError(CHANGED)
 
@@ -213,7 +239,7 @@ def write_out(step: Step, with_autograd: bool = True) -> None:
         ):
             value = step.function(*(x.value if isinstance(x, Step) else x.tensor for x in step.operands))
             if isinstance(value, Tensor):
-                step.value = full_tensor(value) if step.is_late else settled(value)
+                step.value = step.late.result(value) if step.late else settled(value)
                 step.writes = write_count(step.value)
             else:
                 step.value = value
