@@ -48,7 +48,7 @@ def from_local(local: Tensor, dim: Dims = -1, *, mesh: MeshLike | Topology | Non
     """
     if isinstance(mesh, Topology) and isinstance(dim, Mapping):
         ranks = mesh_for(mesh, [(axis,) for axis in dim])
-        ranks = replace(ranks, sizes=dict.fromkeys(dim, 1) | ranks.sizes)
+        ranks = replace(ranks, sizes=ranks.sizes | {axis: ranks.sizes.get(axis, 1) for axis in dim})
     else:
         ranks = Mesh.of(mesh)  # type: ignore[arg-type]
     everyone = ranks.group(*ranks.sizes)

@@ -308,7 +308,8 @@ class Call:
         """That of the result."""
         if (device := self.kwargs.get("device")) is None:
             return self.leader.device
-        return device if device.index is not None or device.type == "meta" else current_device(device.type)
+        has_index = device.index is not None and device.type != "cpu"  # a tensor sent to "cpu:0" is on "cpu"
+        return device if has_index or device.type == "meta" else current_device(device.type)
 
     def on(self, move: Callable[[Operand], Input], output: Any = None) -> OpPlan:
         """The plan that makes the same call on moved operands."""
