@@ -21,7 +21,7 @@ from surgery._tree import find
 from surgery.comm import threads
 from surgery.comm.comparison import Disagreement, check_alike, check_equal
 from surgery.comm.descriptions import Values, call_text, input_values, mode_texts
-from surgery.comm.fingerprints import Fingerprints
+from surgery.comm.fingerprints import Fingerprint, Fingerprints
 from surgery.comm.generators import KeptGenerators, SharedRNG
 from surgery.comm.group import Ranks
 from surgery.comm.host import HostGroup, Topic, all_equal, gather_bytes
@@ -29,10 +29,14 @@ from surgery.comm.waiting import PeerLost
 from surgery.comm.weights import WeightWatch
 from surgery.comm.world import position, settings
 
+_LOADER_ADVICE = (
+    "To train, load data with surgery.ReplicaLoader and not a DistributedSampler, or hand the Trainer or "
+    "Accelerator to surgery.integrations.prepare. Replicas may pass batches of their own under "
+    '("data_parallel", {"batch": "local"}).'
+)
 _ADVICE = (
     "Every rank must pass the same input values: give a pipeline a generator= with the same seed on all "
-    "ranks, and a data loader the same seed and no DistributedSampler. surgery.init(check_values=False) "
-    "turns this check off."
+    f"ranks. {_LOADER_ADVICE} surgery.init(check_values=False) turns this check off."
 )
 _MOST_SIGNATURES = 4096
 
@@ -126,7 +130,7 @@ class Session:
             if flags & _CANCELLED:
                 raise CancelledError(f"the request was cancelled before {call.name}")
             if not all_equal(texts):
-                check_equal({"what they call": text}, self.ranks)
+                check_alike({"what they call": Fingerprint(text)}, self.ranks, advice=_LOADER_ADVICE)
             if len(set(numbers) - {0}) > 1:
                 raise Disagreement(f"the ranks have called {call.name} of different models.")
             if not all_equal(backwards) and not is_repeat:

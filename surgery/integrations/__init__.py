@@ -3,10 +3,14 @@
 Nor is any touched until a pass that shards tensors is applied.
 """
 
+from surgery.integrations import checkpoints  # noqa: F401
 from surgery.integrations.attention_dispatchers import adopt_diffusers, adopt_transformers
 from surgery.integrations.attention_kernels import adopt_flash, adopt_npu, adopt_sage, adopt_xformers
 from surgery.integrations.imports import ImportWatcher
+from surgery.integrations.training import prepare
 from surgery.sharding.context import Context
+
+__all__ = ["prepare"]
 
 _watcher = ImportWatcher(
     {

@@ -24,9 +24,9 @@ LAYERS = [
     {"layers", "checkpoint", "_pass_check"},
     {"tiling", "pipeline"},
     {"passes"},
-    {"remote", "_pickles", "_callers"},
+    {"remote", "_pickles", "_callers", "_reducers"},
     {"api"},
-    {"recipe"},
+    {"recipe", "training"},
     {"reporting"},
     {"analysis", "demo"},
     {"integrations", "exporting"},
@@ -83,7 +83,8 @@ def test_only_comm_talks_to_the_backend_and_private_torch_stays_in_one_place():
     for file, part in sources():
         names = list(imports(file))
         if part not in ("comm", "mesh", "launch", "_torch"):
-            assert not any(name.startswith("torch.distributed") for name in names), file
+            allowed = ["torch.distributed.checkpoint"] * (part == "training")
+            assert not any(name.startswith("torch.distributed") for name in {*names} - {*allowed}), file
         if part != "_torch":
             names += re.findall(r"\btorch(?:\.\w+)+", file.read_text())
             private = [name for name in names if re.match(r"torch(?!\.ops\.aten)(\.\w+)*\._[a-zA-Z]", name)]
