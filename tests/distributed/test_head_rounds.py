@@ -298,7 +298,7 @@ def test_flex_attention():
         mock.patch.object(dist, "all_to_all_single", wraps=dist.all_to_all_single) as exchange,
     ):
         check_passes(model, [ONE], x, kwargs={"mask": block_mask(x, 6)})
-    assert sum("async_op" in call.kwargs for call in exchange.mock_calls) == 8
+    assert sum(call.kwargs.get("async_op", 0) for call in exchange.mock_calls) == 8
 
 
 @pytest.mark.ranks(2)
