@@ -11,7 +11,7 @@ from torch import Tensor
 
 from surgery._symbols import remembered
 from surgery._torch import backward_id
-from surgery.comm import joining, unwaited, wire
+from surgery.comm import joining, wire
 from surgery.comm.functional import is_in_graph
 from surgery.comm.group import Group
 from surgery.comm.route import Method, Route
@@ -61,7 +61,8 @@ class AllToAll:
         (received,) = schedule.unpacking
         self._schedule, self._landed = schedule, _results(schedule, tensors[0]) if received.in_place else []
         self._inbox = _flat(received, self._landed) if self._landed else tensors[0].new_empty(received.size)
-        self._waits = [unwaited.all_to_all(self._inbox, _packed(sent, tensors), *schedule.counts, group)]
+        outbox = _packed(sent, tensors)
+        self._waits = [wire.all_to_all(self._inbox, outbox, *schedule.counts, group, waits=False)]
 
     def wait(self) -> None:
         """This frees the outbox."""

@@ -18,7 +18,7 @@ from surgery.comm.world import settings
 
 #: A buffer, and the index in the group of the rank that it goes to or comes from.
 Message = tuple[int, Tensor]
-#: What a collective returns that has only been started: a function that waits for it.
+#: What a collective returns under ``waits=False``, which only starts it: a function that waits for it.
 Wait = Any
 
 _HALF = (torch.bfloat16, torch.float16)
@@ -33,20 +33,22 @@ REDUCE_SCATTER = (
 _connected: WeakKeyDictionary[object, set[torch.device]] = WeakKeyDictionary()
 
 
-def all_to_all(inbox: Tensor, outbox: Tensor, incoming: list[int], outgoing: list[int], group: Group) -> None:
+def all_to_all(
+    inbox: Tensor, outbox: Tensor, incoming: list[int], outgoing: list[int], group: Group, waits: bool = True
+) -> Wait:
     """Send ``outgoing[r]`` elements to each rank ``r``, and receive ``incoming[r]``."""
     wire = group.wire_device(inbox.device)
     landing = _landing(inbox, wire)
     if inbox.dtype not in _MOVED:
         size = inbox.element_size()
         incoming, outgoing = [n * size for n in incoming], [n * size for n in outgoing]
-    with waiting_for(group.ranks, "an exchange"):
-        dist.all_to_all_single(_movable(landing), departing(outbox, wire), incoming, outgoing, group.handle)
-    _deliver(landing, inbox)
+    with (waiting := waiting_for(group.ranks, "an exchange")):
+        buffers = _movable(landing), departing(outbox, wire)
+        work = dist.all_to_all_single(*buffers, incoming, outgoing, group.handle, async_op=not waits)
+    return _deliver(landing, inbox) if waits else partial(_finish, work, waiting, landing, inbox)
 
 
 def all_gather(inbox: Tensor, outbox: Tensor, group: Group, waits: bool = True) -> Wait:
-    """Unless it ``waits``, this and the next two only start, and the function that they return waits."""
     wire = group.wire_device(inbox.device)
     landing, gather = _landing(inbox, wire), getattr(dist, ALL_GATHER)
     with (waiting := waiting_for(group.ranks, "an all-gather")):
