@@ -111,6 +111,12 @@ def test_gradients_take_the_place_of_activations():
     assert cost.peak_bytes < cost.weight_bytes + cost.gradient_bytes + cost.peak_activation_bytes
 
 
+def test_an_input_in_shards_keeps_its_gradient():
+    job = Transformer(depth=1), "ulysses", X.clone().requires_grad_(), 2
+    whole, sharded = (plan(*job, ranks=[0], train=True, input_dim=dim).ranks[0] for dim in (None, 1))
+    assert whole.flops == sharded.flops
+
+
 def test_replicas_are_compared_in_batches_and_their_sums_overlap():
     passes = [("data_parallel", {"batch": "local"}), ("reduce_gradients", {"bucket_mb": 0.01})]
     hardware = Hardware(**FAST_LINKS | {"speed": 1e8, "bandwidth": 1e6})

@@ -124,11 +124,11 @@ class Simulator:
         cost = RankCost(rank, exposed_seconds=clock.exposed, **figures)
         return Candidate(size, mesh, (cost,), tuple(notes), replicas=_replicas(model)), clock
 
-    def _fake_inputs(self, meter: Meter, mesh: Mapping[str, int] | None) -> tuple[ModelCall, Any]:
+    def _fake_inputs(self, meter: Meter, mesh: Sizes | None) -> tuple[ModelCall, Any]:
         """The call, and the target of the loss."""
         args, kwargs, target = self._inputs.fake_copy(meter.ledger, gradients=self.training is not None)
         if self.input_dim is not None:
-            with meter:
+            with meter, torch.set_grad_enabled(self.training is not None):
                 args, kwargs = _with_sharded_input((args, kwargs), self.input_dim, mesh)
         return ModelCall(self.call.method, args, kwargs), target
 
@@ -144,7 +144,8 @@ def _with_sharded_input(arguments: Any, dim: Dims, mesh: Mapping[str, int] | Non
         raise ValueError("input_dim is for the first tensor input, but the call has none")
     if isinstance(dim, Mapping) and (mesh or Mesh.of(None).ranks == (0,)):
         mesh = {axis: 1 for axis in dim if axis in AXES} | dict(mesh or {})
-    shard = first[tuple(map(slice, shard_shape(first.shape, dim, Mesh.of(mesh))))].clone()
+    shard = first.detach()[tuple(map(slice, shard_shape(first.shape, dim, Mesh.of(mesh))))].clone()
+    shard.requires_grad_(first.requires_grad)
     return _tree.replace(Tensor, lambda x: from_local(shard, dim, mesh=mesh) if x is first else x, arguments)
 
 
