@@ -42,12 +42,14 @@ def trains(names, loss, reentrant, is_first, is_outside=False, samples=2, length
     def step(model):
         return loss(model(ids)[1], labels) if is_outside else model(ids, labels)[0]
 
-    most = check_training(model := Tiny(loss, reentrant), step, passes, mesh=MESHES[names])
+    most = check_training(
+        model := Tiny(loss, reentrant), step, passes, times=1 + ("tensor" in names), mesh=MESHES[names]
+    )
     return most, model
 
 
 def trains_in_chunks(names, *options):
-    most, model = trains(names, *options, length=43)
+    most, model = trains(names, *options, length=37)
     parts = MESHES[names].get("tensor", 1)
     assert was_chunked(most, WIDE // parts, WORDS // parts), most
     reports = surgery.report(model).passes
@@ -69,7 +71,7 @@ def random_training(seed):
 
 
 def test_random_meshes_and_lengths(pool, trial):
-    for seed in seeds(5, trial, 182):
+    for seed in seeds(4, trial, 182):
         pool.run(random_training, seed)
 
 

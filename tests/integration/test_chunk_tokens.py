@@ -13,6 +13,7 @@ from support.chunk_tokens import (
     WIDE,
     WIDTH,
     WORDS,
+    Peak,
     Rows,
     Tiny,
     batch,
@@ -52,6 +53,24 @@ def loss_of(model, **options):
 def test_language_models(name):
     most = check_training(language_model(name), partial(loss_of, num_items_in_batch=torch.tensor(50)))
     assert was_chunked(most, WIDE, WORDS)
+
+
+def peak_of_a_step(passes):
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4}
+    model = language_model("llama", vocab_size=1000, hidden_size=16, intermediate_size=44, **heads)
+    ids = torch.arange(512)[None]
+    if passes:
+        surgery.apply_passes(model, passes)
+    with Peak() as peak:
+        out = model(input_ids=ids, labels=ids)
+        out.loss.backward()
+    return peak.bytes
+
+
+def test_the_peak_of_a_step(pool):
+    whole, chunked = peak_of_a_step([]), ("chunk_tokens", {"tokens": 16})
+    assert peak_of_a_step([chunked]) < 0.15 * whole
+    assert max(pool.run(peak_of_a_step, ["ulysses", chunked])) < 0.1 * whole
 
 
 def with_adapters(passes, mesh=None):

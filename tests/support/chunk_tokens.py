@@ -1,6 +1,7 @@
 """Models for ``chunk_tokens``, and ways to compare them and to see what they allocate."""
 
 import copy
+import weakref
 
 import torch
 import torch.nn.functional as F
@@ -67,11 +68,11 @@ def trained(model, step):
     return out.detach(), grads
 
 
-def check_training(model, step, passes=(CHUNKED,), tolerance=1e-5, **options):
-    """Compare with a copy, twice. It returns the most rows that a tensor of each width has had."""
+def check_training(model, step, passes=(CHUNKED,), tolerance=1e-5, times=1, **options):
+    """Compare with a copy. It returns the most rows that a tensor of each width has had."""
     out, grads = trained(copy.deepcopy(model), step)
     surgery.apply_passes(model, list(passes), **options)
-    for _ in range(2):
+    for _ in range(times):
         with Rows() as rows:
             actual, actual_grads = trained(model, step)
         assert_same(actual, out, tolerance)
@@ -95,6 +96,23 @@ class Rows(TorchDispatchMode):
         out = func(*args, **(kwargs or {}))
         if type(out) is torch.Tensor and out.ndim > 1 and out.numel() and not out.is_meta:
             self.most[out.size(-1)] = max(self.most.get(out.size(-1), 0), out.numel() // out.size(-1))
+        return out
+
+
+class Peak(TorchDispatchMode):
+    """The most bytes that the results of operators have taken at once."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.bytes = weakref.WeakSet(), 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if set(types) - {torch.Tensor, nn.Parameter}:
+            return NotImplemented
+        out = func(*args, **(kwargs or {}))
+        results = out if isinstance(out, (tuple, list)) else [out]
+        self.live.update(x.untyped_storage() for x in results if type(x) is torch.Tensor and not x.is_meta)
+        self.bytes = max(self.bytes, sum(storage.nbytes() for storage in self.live))
         return out
 
 

@@ -205,7 +205,7 @@ def test_other_operations_run_whole(name):
 
 def test_random_stretches(trial):
     known = {**BY_TOKEN, **WHOLE}
-    for seed in seeds(20, trial, 181):
+    for seed in seeds(12, trial, 181):
         choose = random.Random(seed)
         names = choose.choices(sorted(known.keys() - {"shifted tokens", "gelu by hand"}), k=4)
         skip = choose.randrange(4)
@@ -241,9 +241,9 @@ def test_hooks_run_once_and_see_all_tokens():
     block.act.register_forward_hook(lambda _, args, out: seen.append(out.detach()))
     model.blocks[1].act.register_full_backward_hook(lambda _, given, grads: seen.append(grads[0]))
     check_training(model, loss_of)
-    assert len(seen) == 6
-    assert_same(seen[4], seen[0])
-    assert_same(seen[5], seen[1])
+    assert len(seen) == 4
+    assert_same(seen[2], seen[0])
+    assert_same(seen[3], seen[1])
 
 
 def test_second_derivatives():

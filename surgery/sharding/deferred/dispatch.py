@@ -12,7 +12,8 @@ from surgery._torch.compiler import is_tracing, uncompiled
 from surgery._torch.subclasses import GRAPH_QUERIES
 from surgery._torch.transforms import active_transform
 from surgery._tree import map_operands, operands
-from surgery.sharding.deferred.operations import HANDLERS
+from surgery.sharding.deferred import operations  # noqa: F401
+from surgery.sharding.deferred.recording import HANDLERS
 from surgery.sharding.deferred.tensor import Deferred, written_out
 from surgery.sharding.dispatch import QUERIES
 from surgery.sharding.foreign import writes_first_argument

@@ -8,115 +8,34 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from surgery._meta import dense_meta
-from surgery._torch import saved_tensor_hooks, without_dispatch_modes
 from surgery._tree import map_operands, operands
 from surgery.comm.collectives import widened
 from surgery.comm.group import Role
-from surgery.sharding.deferred.chunks import in_chunks
+from surgery.sharding.deferred.recording import (
+    HANDLERS,
+    can_join,
+    ended,
+    functions_named,
+    handles,
+    is_readable,
+    node_of,
+    recorded,
+    without_tensors,
+    without_tokens,
+)
 from surgery.sharding.deferred.steps import (
-    Function,
-    Leaf,
-    Program,
     Step,
-    check_unchanged,
-    replaying,
-    with_present_autocast,
 )
 from surgery.sharding.deferred.tensor import Deferred
 from surgery.sharding.fully_sharded import is_shared_by_replicas
 from surgery.sharding.rules.losses import label_weights
 from surgery.sharding.rules.pointwise import ELEMENTWISE
-from surgery.sharding.subclass import PartialTensor, ShardedTensor
-from surgery.sharding.tensor import settled
+from surgery.sharding.subclass import ShardedTensor
 
-#: For each function, what takes it and its arguments.
-HANDLERS: dict[Any, Callable[..., Any]] = {}
-
-# A loop over a wide tensor would make a stretch of any length.
-_MOST_STEPS = 64
-_READABLE = Tensor, nn.Parameter, ShardedTensor, PartialTensor
 _WHOLE = slice(None)
-_TENSOR = object()
-
-
-def _named(*names: str) -> list[Any]:
-    owners = torch, Tensor, F
-    return [
-        getattr(owner, name) for owner in owners for name in names if callable(getattr(owner, name, None))
-    ]
-
-
-def _handles(*functions: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    def register(handler: Callable[..., Any]) -> Callable[..., Any]:
-        HANDLERS.update(dict.fromkeys(functions, handler))
-        return handler
-
-    return register
-
-
-def _without_tensors(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Function:
-    """The call, as a function of its tensors."""
-    return partial(_filled, func, *map_operands(lambda _: _TENSOR, args, kwargs))
-
-
-def _filled(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *tensors: Tensor) -> Any:
-    given = iter(tensors)
-
-    def fill(value: Any) -> Any:
-        return next(given) if value is _TENSOR else value
-
-    positional = list(map(fill, args))
-    return func(*positional, **{name: fill(value) for name, value in kwargs.items()})
-
-
-def _is_readable(x: Any) -> bool:
-    """Whether a stretch can read it later, and notice if it has been written to."""
-    return type(x) in _READABLE and x.layout is torch.strided and not x.is_nested and not x.is_inference()
-
-
-def _can_join(x: Any, may_be_turned: bool = False) -> bool:
-    if not isinstance(x, Deferred) or not x.is_open or (x.step.is_turned and not may_be_turned):
-        return False
-    step = x.step
-    if torch.is_grad_enabled() and not step.with_autograd:
-        return False
-    return saved_tensor_hooks() in (None, step.hooks) and len(step.stretch()) < _MOST_STEPS
-
-
-def _node(x: Tensor, has_rows: bool) -> Step | Leaf:
-    return x.step if isinstance(x, Deferred) else Leaf(settled(x), has_rows)
-
-
-def _tried(function: Function, shapes: Sequence[Sequence[int]], tensors: Sequence[Tensor]) -> Any:
-    """The result for no tokens, which shows the width and what autocast does. None if the call is invalid."""
-    with replaying(), without_dispatch_modes(), torch.no_grad():
-        try:
-            return function(
-                *(torch.empty(s, dtype=x.dtype, device=x.device) for s, x in zip(shapes, tensors))
-            )
-        except (RuntimeError, TypeError, ValueError, IndexError):
-            return None
-
-
-def _recorded(x: Deferred, function: Function, like: Tensor, **fields: Any) -> Deferred:
-    return Deferred.of(Step(function, [x.step], like, x.device, x.step.tokens, **fields))
-
-
-def _ended(function: Function, nodes: Sequence[Step | Leaf], like: Tensor) -> Tensor:
-    """Run the stretch that leads to ``function``, in chunks."""
-    sources = [each for each in nodes if isinstance(each, Step)]
-    steps = [step for source in sources for step in source.stretch()]
-    check_unchanged(steps)
-    function = with_present_autocast(function, sources[0].device.type)
-    with replaying():
-        program, inputs = Program.of(function, nodes, by_rows=True)
-        result = in_chunks(program, sources[0].tokens, like, *inputs)
-    for step in steps:
-        step.was_chunked, step.is_bypassed = True, step.is_bypassed or result.requires_grad
-    return sources[0].late.result(result) if sources[0].late else result
 
 
 # Matrix products.
@@ -135,11 +54,11 @@ def _mm(input: Any, mat2: Any) -> Any:
 
 
 def _addmm(input: Any, mat1: Any, mat2: Any) -> Any:
-    return (
-        (lambda x, weight, bias: torch.addmm(bias, x, weight), mat1, mat2, input, 1)
-        if mat1.ndim == 2
-        else None
-    )
+    return (_bias_last, mat1, mat2, input, 1) if mat1.ndim == 2 else None
+
+
+def _bias_last(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    return torch.addmm(bias, x, weight)
 
 
 #: Each gives a function of the input, the weight and any bias, then these, and the weight's dim of outputs.
@@ -160,32 +79,31 @@ def product(tokens: Callable[[Tensor], int] | None, func: Any, /, *args: Any, **
         function, x, weight, bias, outputs = PRODUCTS[func](*args, **kwargs)
     except (TypeError, AttributeError):
         return None
-    if not isinstance(x, Tensor) or not _is_readable(weight) or weight.ndim != 2:
+    if not isinstance(x, Tensor) or not is_readable(weight) or weight.ndim != 2:
         return None
     width, depth = weight.size(outputs), weight.size(1 - outputs)
     if isinstance(x, Deferred):
-        length = x.step.tokens if _can_join(x) else None
+        length = x.step.tokens if can_join(x) else None
     else:
         length = _first_length(tokens, x, weight) if tokens and width > depth else None
     if length is None or x.ndim < 2 or x.size(-1) != depth or not width or not x.is_floating_point():
         return None
-    weights = [weight] if bias is None else [weight, bias]
-    if (bias is not None and not (_is_readable(bias) and bias.shape == (width,))) or any(
-        map(_has_tokens, weights)
-    ):
+    if bias is not None and not (is_readable(bias) and bias.shape == (width,)):
         return None
-    if (tried := _tried(function, [(0, 0), (0, 0), (0,)], [x, *weights])) is None:
+    if any(map(_has_tokens, weights := [weight] if bias is None else [weight, bias])):
         return None
-    like = dense_meta((*x.shape[:-1], width), tried.dtype)
-    nodes = [_node(x, True), *(_node(each, False) for each in weights)]
+    if (probe := without_tokens(function, [(0, 0), (0, 0), (0,)], [x, *weights])) is None:
+        return None
+    like = dense_meta((*x.shape[:-1], width), probe.dtype)
+    nodes = [node_of(x, True), *(node_of(each, False) for each in weights)]
     if width < depth:
-        return _ended(function, nodes, like)
+        return ended(function, nodes, like)
     return Deferred.of(Step(function, nodes, like, x.device, length))
 
 
 def _first_length(tokens: Callable[[Tensor], int], x: Tensor, weight: Tensor) -> int | None:
     """That of a chunk, if there are several. Replicas that share a weight do alike, whatever their inputs."""
-    if not _is_readable(x) or not x.ndim:
+    if not is_readable(x) or not x.ndim:
         return None
     least = 0 if is_shared_by_replicas(weight) else tokens(x)
     return tokens(x) if x.numel() > least * x.size(-1) else None
@@ -203,23 +121,31 @@ def _has_tokens(x: Tensor) -> bool:
 # Operations on each token.
 
 
-@_handles(
-    *ELEMENTWISE,
-    *_named("softplus", "elu", "selu", "celu", "hardtanh", "hardswish", "hardsigmoid", "relu6", "logsigmoid"),
-    *_named(
-        "float",
-        "double",
-        "half",
-        "bfloat16",
-        "true_divide",
-        "clip",
-        "masked_fill",
-        "log1p",
-        "reciprocal",
-        "__neg__",
-    ),
-    *_named("__truediv__", "__rtruediv__", "__rpow__", "layer_norm", "rms_norm"),
+_ACTIVATIONS = (
+    "softplus",
+    "elu",
+    "selu",
+    "celu",
+    "hardtanh",
+    "hardswish",
+    "hardsigmoid",
+    "relu6",
+    "logsigmoid",
 )
+_ARITHMETIC = (
+    "true_divide",
+    "clip",
+    "log1p",
+    "reciprocal",
+    "__neg__",
+    "__truediv__",
+    "__rtruediv__",
+    "__rpow__",
+)
+_OTHERS = "float", "double", "half", "bfloat16", "masked_fill", "layer_norm", "rms_norm"
+
+
+@handles(*ELEMENTWISE, *functions_named(*_ACTIVATIONS, *_ARITHMETIC, *_OTHERS))
 def _by_token(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Beside deferred tensors, it takes those that are the same for all tokens, or one number for each."""
     if kwargs.get("inplace") or kwargs.get("out") is not None:
@@ -228,38 +154,35 @@ def _by_token(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     wide = next(x for x in tensors if isinstance(x, Deferred))
     for x in tensors:
         if isinstance(x, Deferred):
-            fits = _can_join(x) and x.shape == wide.shape
+            fits = can_join(x) and x.shape == wide.shape
         else:
-            fits = _is_readable(x) and (
+            fits = is_readable(x) and (
                 x.shape == (*wide.shape[:-1], 1) or (x.ndim < 2 and not _has_tokens(x))
             )
         if not fits:
             return None
-    function = _without_tensors(func, args, kwargs)
-    tried = _tried(function, [x.shape if x.ndim < 2 else (0, x.size(-1)) for x in tensors], tensors)
-    if not isinstance(tried, Tensor) or not tried.is_floating_point() or tried.device != wide.device:
+    function = without_tensors(func, args, kwargs)
+    probe = without_tokens(function, [x.shape if x.ndim < 2 else (0, x.size(-1)) for x in tensors], tensors)
+    if not isinstance(probe, Tensor) or not probe.is_floating_point() or probe.device != wide.device:
         return None
-    like = dense_meta((*wide.shape[:-1], tried.size(-1)), tried.dtype)
-    nodes = [_node(x, x.ndim > 1) for x in tensors]
+    like = dense_meta((*wide.shape[:-1], probe.size(-1)), probe.dtype)
+    nodes = [node_of(x, x.ndim > 1) for x in tensors]
     return Deferred.of(Step(function, nodes, like, wide.device, wide.step.tokens))
 
 
-@_handles(Tensor.to, Tensor.type, Tensor.type_as)
+@handles(Tensor.to, Tensor.type, Tensor.type_as)
 def _cast(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
     others = list(operands(args, kwargs))
     if not isinstance(x, Deferred):  # it only tells its dtype and device
         args, kwargs = map_operands(lambda y: torch.empty(0, dtype=y.dtype, device=y.device), args, kwargs)
         return func(x, *args, **kwargs)
     if others:
-        return (
-            _by_token(Tensor.to, x, others[0].device, others[0].dtype)
-            if len(args) + len(kwargs) == 1
-            else None
-        )
+        is_all = len(args) + len(kwargs) == 1
+        return _by_token(Tensor.to, x, others[0].device, others[0].dtype) if is_all else None
     return _by_token(func, x, *args, **kwargs)
 
 
-@_handles(F.dropout)
+@handles(F.dropout)
 def _dropout(func: Any, input: Deferred, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
     """Chunks would draw other masks."""
     return input if p == 0 or (not training and 0 <= p <= 1) else None
@@ -269,14 +192,14 @@ def _is_last(x: Tensor, dim: Any) -> bool:
     return type(dim) is int and dim in (-1, x.ndim - 1)
 
 
-@_handles(*_named("softmax", "log_softmax", "glu"))
+@handles(*functions_named("softmax", "log_softmax", "glu"))
 def _along_features(func: Any, input: Deferred, dim: Any = None, *rest: Any, **kwargs: Any) -> Any:
     return _by_token(func, input, -1, *rest, **kwargs) if _is_last(input, dim) else None
 
 
-@_handles(*_named("chunk", "split"))
+@handles(*functions_named("chunk", "split"))
 def _parts(func: Any, input: Deferred, sizes: Any, dim: Any = 0) -> Any:
-    if not _can_join(input) or not _is_last(input, dim) or list(operands((sizes,), {})):
+    if not can_join(input) or not _is_last(input, dim) or list(operands((sizes,), {})):
         return None
     function = partial(_split, func, sizes)
     likes, step = function(input.step.like), input.step
@@ -294,27 +217,27 @@ def _split(func: Any, sizes: Any, x: Tensor) -> Any:
 # Selecting and regrouping tokens.
 
 
-@_handles(*_named("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"))
+@handles(*functions_named("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "contiguous"))
 def _regrouped(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not _can_join(x, func is Tensor.contiguous) or list(operands(args, kwargs)):
+    if not can_join(x, func is Tensor.contiguous) or list(operands(args, kwargs)):
         return None
-    function = _without_tensors(func, (x, *args), kwargs)
+    function = without_tensors(func, (x, *args), kwargs)
     like = function(x.step.like)
     if x.step.is_turned:
-        return _recorded(x, function, like, is_turned=True)
+        return recorded(x, function, like, is_turned=True)
     if like.ndim < 2 or like.size(-1) != x.size(-1) or like.dtype != x.dtype:
         return None
-    return _recorded(x, function, like, move=partial(_with_tokens, like.shape[:-1]))
+    return recorded(x, function, like, move=partial(_with_tokens, like.shape[:-1]))
 
 
 def _with_tokens(shape: Sequence[int], x: Tensor) -> Tensor:
     return x.reshape(*shape, x.size(-1))
 
 
-@_handles(Tensor.__getitem__)
+@handles(Tensor.__getitem__)
 def _indexed(func: Any, x: Any, index: Any) -> Any:
     items = list(index) if isinstance(index, tuple) else [index]
-    if not _can_join(x) or not all(map(_is_basic, items)) or items.count(...) > 1:
+    if not can_join(x) or not all(map(_is_basic, items)) or items.count(...) > 1:
         return None
     at = items.index(...) if ... in items else len(items)
     items[at : at + 1] = [_WHOLE] * (x.ndim - len(items) + (... in items))
@@ -324,8 +247,8 @@ def _indexed(func: Any, x: Any, index: Any) -> Any:
     like = features(selected := tokens(x.step.like))
     if like.ndim < 2 or not like.numel():
         return None
-    moved = _recorded(x, tokens, selected, move=tokens)
-    return moved if items[-1] == _WHOLE else _recorded(moved, features, like)
+    moved = recorded(x, tokens, selected, move=tokens)
+    return moved if items[-1] == _WHOLE else recorded(moved, features, like)
 
 
 def _is_basic(item: Any) -> bool:
@@ -334,43 +257,45 @@ def _is_basic(item: Any) -> bool:
     return item is ... or type(item) is int
 
 
-@_handles(*_named("transpose", "permute", "movedim", "swapaxes"))
+@handles(*functions_named("transpose", "permute", "movedim", "swapaxes"))
 def _turned(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if not _can_join(x) or x.ndim < 3:
+    if not can_join(x) or x.ndim < 3:
         return None
-    function = _without_tensors(func, (x, *args), kwargs)
+    function = without_tensors(func, (x, *args), kwargs)
     distinct = dense_meta(tuple(range(2, x.ndim + 2)), x.dtype)
     if function(distinct).shape != distinct.movedim(-1, 1).shape:
         return None
-    return _recorded(x, function, function(x.step.like), is_turned=True)
+    return recorded(x, function, function(x.step.like), is_turned=True)
 
 
 # What leaves one number for each token.
 
 
-@_handles(*_named("logsumexp", "argmax", "argmin", "amax", "amin", "sum", "mean"))
+@handles(*functions_named("logsumexp", "argmax", "argmin", "amax", "amin", "sum", "mean"))
 def _reduced(func: Any, input: Any, dim: Any = None, keepdim: bool = False) -> Any:
-    if not _can_join(input) or not _is_last(input, dim):
+    if not can_join(input) or not _is_last(input, dim):
         return None
     function = partial(func, dim=-1, keepdim=True)
-    if (like := _tried(function, [(0, input.size(-1))], [input])) is None:
+    if (like := without_tokens(function, [(0, input.size(-1))], [input])) is None:
         return None
-    result = _ended(function, [input.step], like)
+    result = ended(function, [input.step], like)
     return result if keepdim else result.squeeze(-1)
 
 
-@_handles(*_named("gather"))
+@handles(*functions_named("gather"))
 def _picked(func: Any, input: Any, dim: Any, index: Any) -> Any:
-    if not _can_join(input) or not _is_last(input, dim) or not _is_readable(index):
+    if not can_join(input) or not _is_last(input, dim) or not is_readable(index):
         return None
     if index.shape != (*input.shape[:-1], 1):
         return None
-    return _ended(
-        lambda x, index: x.gather(-1, index), [input.step, _node(index, True)], dense_meta((1,), input.dtype)
+    return ended(
+        lambda x, index: x.gather(-1, index),
+        [input.step, node_of(index, True)],
+        dense_meta((1,), input.dtype),
     )
 
 
-@_handles(F.cross_entropy, F.nll_loss)
+@handles(F.cross_entropy, F.nll_loss)
 def _class_loss(
     func: Any,
     input: Any,
@@ -383,11 +308,11 @@ def _class_loss(
     **options: Any,
 ) -> Any:
     weights = [] if weight is None else [weight]
-    if not _can_join(input, True) or (input.ndim > 2) != input.step.is_turned:
+    if not can_join(input, True) or (input.ndim > 2) != input.step.is_turned:
         return None
     if size_average is not None or reduce is not None or reduction not in ("none", "sum", "mean"):
         return None
-    if not all(map(_is_readable, [target, *weights])):
+    if not all(map(is_readable, [target, *weights])):
         return None
     classes, shape, is_soft = input.size(1), (input.size(0), *input.shape[2:]), target.is_floating_point()
     if target.shape != (input.shape if is_soft else shape):
@@ -400,10 +325,10 @@ def _class_loss(
         return each.unsqueeze(-1)
 
     shapes = [(0, classes), (0, labels.size(-1)), *(each.shape for each in weights)]
-    if (like := _tried(losses, shapes, [input, labels, *weights])) is None:
+    if (like := without_tokens(losses, shapes, [input, labels, *weights])) is None:
         return None
-    nodes = [input.step, _node(labels, True), *(_node(each, False) for each in weights)]
-    each = _ended(losses, nodes, like).squeeze(-1)
+    nodes = [input.step, node_of(labels, True), *(node_of(each, False) for each in weights)]
+    each = ended(losses, nodes, like).squeeze(-1)
     if reduction == "none":
         return each
     total = widened(each).sum()

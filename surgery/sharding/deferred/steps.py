@@ -173,6 +173,8 @@ class Step:
         for source in self.sources:
             source.readers.add(self)
             self.late = self.late or source.late
+        for leaf in leaves_of([self]) if self.late else ():
+            leaf.seal()
         if thread.steps is not None:
             thread.steps.add(self)
 
