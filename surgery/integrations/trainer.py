@@ -94,6 +94,9 @@ class ReplicaTrainer(transformers.Trainer):
     #: For each batch that has been counted and not yet run, its weight and whether it is this replica's own.
     _pending: deque[tuple[Tensor, bool]] | None = None
     _is_own_batch = True
+    #: Whether an evaluation has yet to gather the latest batch's loss, which it gathers first.
+    _loss_is_next = False
+    gather_function: Any
 
     @overrides
     def get_total_train_batch_size(self, args: Any) -> int:
@@ -155,6 +158,20 @@ class ReplicaTrainer(transformers.Trainer):
             return weighted(super().training_step(model, inputs, _scaled(num_items_in_batch, weight)), weight)
 
     @overrides
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        """It repeats a batch's loss for each sample, and under ``split_batches`` a replica has only some."""
+        size = getattr(dataloader, "batch_size", None) or self.args.per_device_eval_batch_size
+        if self.gather_function == self.accelerator.gather:  # as a Seq2SeqTrainer sets it
+            self.gather_function = self._gather_without_repeats
+        with assigned(self.args, per_device_eval_batch_size=size):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+
+    def _gather_without_repeats(self, tensors: Any) -> Any:
+        """What ``gather`` gives one process: a whole batch's worth of losses, and each sample once."""
+        is_loss, self._loss_is_next = self._loss_is_next, False
+        return self.accelerator.gather(tensors) if is_loss else self.accelerator.gather_for_metrics(tensors)
+
+    @overrides
     def prediction_step(self, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         """Every replica reports the global batch's loss."""
         across = self.accelerator.across
@@ -166,6 +183,7 @@ class ReplicaTrainer(transformers.Trainer):
             weight, _ = self._pending.pop()
         with assigned(self, _get_num_items_in_batch=lambda *_: _scaled(items, weight)):
             loss, *others = super().prediction_step(model, inputs, *args, **kwargs)
+        self._loss_is_next = loss is not None
         return None if loss is None else all_reduce(weighted(loss, weight), across) / across.size, *others
 
     @overrides

@@ -5,7 +5,16 @@ import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
 from stacks import Stack
-from support.trainers import LOCAL, Streamed, assert_same_weights, fresh_accelerate, weights_of
+from support.trainers import (
+    LOCAL,
+    Streamed,
+    assert_same_weights,
+    fresh_accelerate,
+    llama,
+    padded,
+    texts,
+    weights_of,
+)
 from torch.utils.data import DataLoader
 
 from surgery import RankError, apply_passes
@@ -101,6 +110,19 @@ def test_each_replica_counts_once():
         assert accelerator.check_trigger() and not accelerator.check_trigger()
         with pytest.raises(ValueError, match="pad them first"):
             accelerator.gather(torch.zeros(1, 1 + index))
+
+
+@pytest.mark.ranks(4)
+def test_the_recipe_for_averaging_over_tokens():
+    reference, data = llama(), texts(4)
+    reference(**padded(data)).loss.backward()
+    with fresh_accelerate():
+        model = apply_passes(llama(), [LOCAL, "ring"], mesh={"data": 2, "ring": 2})
+        accelerator = prepare(Accelerator(cpu=True), model)
+        (batch,) = accelerator.prepare(DataLoader(data, 2, collate_fn=padded))
+        total = accelerator.gather(batch["labels"][:, 1:].ne(-100).sum()).sum()
+        accelerator.backward(model(**batch, num_items_in_batch=total).loss * accelerator.num_processes)
+    assert_same_weights(*([weight.grad for weight in each.parameters()] for each in (model, reference)))
 
 
 @pytest.mark.ranks(2)

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from support.manual import load_pipeline, stand_ins
+from support.trainers import fresh_accelerate
 
 import surgery
 
@@ -42,7 +43,8 @@ def execute(place, code):
 
 
 def check(place, code):
-    variables = execute(place, code)
+    with fresh_accelerate():
+        variables = execute(place, code)
     for name in variables.keys() & {"video", "loss"}:
         assert variables[name].isfinite().all(), name
 

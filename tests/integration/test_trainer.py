@@ -82,7 +82,7 @@ def train(folder, passes=None, mesh=None, make=llama, resume=None, **options):
         trainer = make_trainer(model, folder, **options)
         (prepare(trainer) if passes else trainer).train(resume)
         trainer.evaluate()
-        assert trainer.model_wrapped is model
+        assert not isinstance(trainer.model_wrapped, torch.nn.parallel.DistributedDataParallel)
     unlike = "runtime", "per_second", "preparation", "train_loss", "flos"
     logs = [
         {name: value for name, value in entry.items() if not any(word in name for word in unlike)}
@@ -107,9 +107,9 @@ def test_replicas_of_several_ranks_with_accumulation_and_a_short_last_batch(pool
     assert_same_run(runs, train(tmp_path, **options))
 
 
-def test_a_model_that_ignores_the_token_count(pool, tmp_path):
-    runs = on(pool, 3, tmp_path, [LOCAL], make=masked_model, batch=2, data=texts(14))
-    assert_same_run(runs, train(tmp_path, make=masked_model, batch=6, data=texts(14)))
+def test_a_model_that_ignores_the_token_count_and_batches_that_are_split(pool, tmp_path):
+    options = {"make": masked_model, "data": texts(14), "accelerator_config": {"split_batches": True}}
+    assert_same_run(on(pool, 3, tmp_path, [LOCAL], batch=5, **options), train(tmp_path, batch=5, **options))
 
 
 def test_any_sizes_and_streams(pool, tmp_path, trial):
@@ -160,6 +160,27 @@ def test_the_checkpoint_of_one_process_is_resumed_and_the_best_model_is_loaded(p
     assert_same_run(
         on(pool, 2, tmp_path, [LOCAL, "shard_weights"], batch=2, resume=resume, **options), expected
     )
+
+
+def generate(folder, batch, passes=None):
+    with fresh_accelerate():
+        torch.manual_seed(0)
+        sizes = {"vocab_size": 31, "d_model": 16, "d_kv": 8, "d_ff": 16, "num_layers": 1, "num_heads": 2}
+        config = transformers.T5Config(**sizes, decoder_start_token_id=0)
+        model = transformers.T5ForConditionalGeneration(config)
+        options = {"per_device_eval_batch_size": batch, "predict_with_generate": True}
+        trainer = transformers.Seq2SeqTrainer(
+            apply_passes(model, passes) if passes else model,
+            transformers.Seq2SeqTrainingArguments(str(folder), **DEFAULTS | options),
+            padded,
+        )
+        result = (prepare(trainer) if passes else trainer).predict(texts(6)[1:], max_length=10)
+    return result.predictions.tolist(), result.metrics["test_loss"]
+
+
+def test_a_subclass_that_generates_predicts_each_sample_once(pool, tmp_path):
+    tokens, loss = generate(tmp_path, 4)
+    assert pool.run(generate, tmp_path, 2, [LOCAL], world_size=2) == [(tokens, pytest.approx(loss))] * 2
 
 
 @pytest.mark.ranks(2)

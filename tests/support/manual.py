@@ -9,6 +9,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import surgery
+from support.trainers import llama
 
 SMALL_REQUEST = {"height": 32, "width": 48, "num_frames": 5, "num_inference_steps": 3, "output_type": "pt"}
 
@@ -86,6 +87,9 @@ MAKERS = {
     "checkpoint_folder": checkpoint_folder,
     "unet": lambda: nn.Sequential(nn.Conv3d(1, 4, 3, padding=1), nn.ReLU(), nn.Conv3d(4, 3, 3, padding=1)),
     "my_slab": lambda: torch.randn(1, 1, 4, 4, 3),
+    "llama": llama,
+    "token_rows": lambda: [{"input_ids": row, "labels": row} for row in torch.randint(31, (8, 6))],
+    "dataset": lambda: list(zip(torch.randn(8, 5, 8), torch.rand(8, 5, 8))),
     "my_labels": lambda: torch.randint(3, (1, 4, 4, 3)),
 }
 
