@@ -1,4 +1,6 @@
-"""The peak memory of a Llama training step on a long sequence."""
+"""The memory of a Llama training step on a long sequence."""
+
+from typing import NamedTuple
 
 import torch
 from harness import (
@@ -12,7 +14,7 @@ from harness import (
     show_target,
     with_passes,
 )
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from surgery._device import peak_memory, reset_peak_memory
@@ -28,42 +30,54 @@ SIZES = {
 }
 
 
+class Step(NamedTuple):
+    """Bytes above the loaded model, on the worst rank."""
+
+    #: As the backward pass begins.
+    saved: float
+    #: At any time, with the weights' gradients and the buffers of collectives.
+    peak: float
+    #: The loss, and the norm of each gradient.
+    outcome: Tensor
+
+
 def memory(options: Options) -> None:
-    alone = run_for_memory(_peaks, options, [UNTOUCHED, with_passes("chunk_tokens")], ranks=1)
+    alone = run_for_memory(_steps, options, [UNTOUCHED, with_passes("chunk_tokens")], ranks=1)
     rivals = [with_passes("ulysses"), with_passes("ulysses", "chunk_tokens")]
-    spread = run_for_memory(_peaks, options, rivals, ranks=RANKS)
-    print(f"\nLlama training step, {TOKENS:,} tokens: peak above the weights, with the gradients")
-    whole, expected = alone[UNTOUCHED.name]
-    for ranks, found in (1, alone), (RANKS, spread):
-        for name, (peak, own) in found.items():
-            if (error := distance(own, expected)) > max(1e-4, 8 * torch.finfo(options.dtype).eps):
+    spread = run_for_memory(_steps, options, rivals, ranks=RANKS)
+    print(f"\nLlama training step, {TOKENS:,} tokens: saved activations, and the peak with the gradients")
+    whole = alone[UNTOUCHED.name]
+    for ranks, steps in (1, alone), (RANKS, spread):
+        for name, step in steps.items():
+            if (error := distance(step.outcome, whole.outcome)) > max(
+                1e-4, 8 * torch.finfo(options.dtype).eps
+            ):
                 raise AssertionError(f"{name} gives a wrong result: its relative error is {error:.1e}")
-            label = f"{name}, {ranks} rank{'s' * (ranks > 1)}"
-            print(f"  {label:52}{peak / 1e6:7.0f} MB  ({peak / whole:.3f})")
-    show_target(f"{rivals[-1].name}, peak against untouched", spread[rivals[-1].name][0] / whole, most=0.1)
+            figures = (f"{own / 1e6:7.0f} MB ({own / full:.3f})" for own, full in zip(step[:2], whole[:2]))
+            print(f"  {f'{name}, on {ranks}':44}", *figures)
+    show_target(
+        f"{rivals[-1].name}, peak against untouched", spread[rivals[-1].name].peak / whole.peak, most=0.1
+    )
 
 
-def _peaks(options: Options, rivals: list[Rival]) -> dict[str, tuple[float, Tensor]]:
-    """For each rival: the bytes on its worst rank, and the loss with the norm of each gradient."""
-    return {rival.name: _peak(options, rival) for rival in rivals}
+def _steps(options: Options, rivals: list[Rival]) -> dict[str, Step]:
+    return {rival.name: _step(options, rival) for rival in rivals}
 
 
 @torch.enable_grad()
-def _peak(options: Options, rival: Rival) -> tuple[float, Tensor]:
-    torch.manual_seed(0)
-    model = placed(LlamaForCausalLM(LlamaConfig(**SIZES, max_position_embeddings=TOKENS)), options)
-    ids = torch.randint(SIZES["vocab_size"], (1, TOKENS), device="cpu").to(model.device)
-    rival.prepare(model)
-    _step(model, ids[:, :WARM_UP])  # so that code that loads on first use does not count
-    model.zero_grad()
-    before = reset_peak_memory(model.device)
-    loss = _step(model, ids)
-    peak = largest(peak_memory(model.device) - before)
-    return peak, torch.stack([loss, *(weight.grad.norm().float() for weight in model.parameters())]).cpu()
-
-
-def _step(model: nn.Module, ids: Tensor) -> Tensor:
+def _step(options: Options, rival: Rival) -> Step:
     """The output, with its logits, lives through the backward pass, as in a usual loop."""
-    out = model(input_ids=ids, labels=ids, use_cache=False)
+    torch.manual_seed(0)
+    model = placed(LlamaForCausalLM(LlamaConfig(**SIZES, use_cache=False)), options)
+    ids = torch.randint(SIZES["vocab_size"], (1, TOKENS), device="cpu").to(device := model.device)
+    rival.prepare(model)
+    short = ids[:, :WARM_UP]
+    model(short, labels=short).loss.backward()  # so that code that loads on first use does not count
+    model.zero_grad()
+    before = reset_peak_memory(device)
+    out = model(ids, labels=ids)
+    forward, saved = peak_memory(device), reset_peak_memory(device)
     out.loss.backward()
-    return out.loss.detach()
+    peak = max(forward, peak_memory(device))
+    outcome = torch.stack([out.loss.detach(), *(x.grad.norm().float() for x in model.parameters())]).cpu()
+    return Step(largest(saved - before), largest(peak - before), outcome)
