@@ -14,6 +14,7 @@ from surgery.passes.lazy_masks import LazyMasksPass
 from surgery.passes.patch_conv3d import PatchConv3dPass
 from surgery.passes.pipeline_parallel import PipelineParallelPass
 from surgery.passes.place_output import PlaceOutputPass
+from surgery.passes.reduce_gradients import ReduceGradientsPass
 from surgery.passes.ring import RingPass
 from surgery.passes.shard_weights import ShardWeightsPass
 from surgery.passes.tensor_parallel import TensorParallelPass
@@ -34,6 +35,7 @@ __all__ = [
     "PatchConv3dPass",
     "PipelineParallelPass",
     "PlaceOutputPass",
+    "ReduceGradientsPass",
     "RingPass",
     "ShardWeightsPass",
     "TensorParallelPass",

@@ -55,7 +55,7 @@ _ON_RANKS = [
     Case(normalised_convolution, "fuse_conv_bn"),
     Case(flux_step, "ulysses", 2),
     Case(flux_step, "ring", 2),
-    Case(flux_step, "data_parallel", 2),
+    Case(flux_step, "data_parallel+reduce_gradients", 2),
     Case(wan_blocks, "cfg_parallel", 2),
     Case(wan_blocks, "tensor_parallel", 2),
     Case(wan_blocks, "shard_weights", 2),
