@@ -10,6 +10,8 @@ nav:
       - docs/guide/one-call.md
       - docs/guide/by-hand.md
       - docs/guide/training.md
+      - docs/guide/fine-tuning.md
+      - docs/guide/checkpoints.md
       - docs/guide/graphs.md
       - docs/guide/checking.md
   - Reference:

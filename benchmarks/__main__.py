@@ -8,6 +8,7 @@ import host
 import long_context
 import overheads
 import torch
+import training
 from harness import Options
 
 BENCHMARKS = {
@@ -17,6 +18,7 @@ BENCHMARKS = {
     "memory": decode.memory,
     "tiles": decode.tiles,
     "attention": attention.speed,
+    "training": training.step,
     "long-context": long_context.memory,
     "compiled-attention": attention.compiled,
     "compiled-decode": decode.compiled,

@@ -1,10 +1,11 @@
 """``data_parallel``: shard the batch, or give each replica its own."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Literal
 
 from surgery.passes._batch import BatchPass
-from surgery.passes._boundaries import outermost_entry_points
+from surgery.passes._boundaries import entry_points, outermost_entry_points
 from surgery.registry import register_pass
 from surgery.rewrite.edits import NoChange, Wrap
 from surgery.rewrite.paths import resolve_method
@@ -56,5 +57,7 @@ class DataParallelPass(BatchPass):
             plan.edit("", NoChange(), text)
             return
         plan.edit("", replicas, text)
-        for path in outermost_entry_points("", plan.model, set(plan.model.modules())):
+        modules = set(plan.model.modules())
+        parts = (outermost_entry_points(*each, modules) for each in plan.model.named_children())
+        for path in chain(entry_points({"": plan.model}), *parts):
             plan.edits.append(Wrap(*resolve_method(plan.model, path), replicas))

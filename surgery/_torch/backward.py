@@ -1,7 +1,7 @@
 """What autograd knows of the backward pass that is running."""
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
+from itertools import chain, repeat
 from operator import attrgetter
 from typing import Any
 
@@ -30,9 +30,32 @@ def gradient_hooks(tensors: Sequence[Tensor]) -> Iterable[Any]:
     return chain.from_iterable(map(dict.values, filter(None, chain.from_iterable(tables))))
 
 
+def renew_hooks(tensors: Sequence[Tensor]) -> None:
+    """``swap_tensors``, which ``Module.to`` may use, leaves a tensor's hooks listed but not called."""
+    list(map(setattr, tensors, repeat("_backward_hooks"), map(attrgetter("_backward_hooks"), tensors)))
+
+
+def node_since(tensor: Tensor, first: int) -> Any:
+    """The node that has made ``tensor`` or its base, if its number is ``first`` or later."""
+    node = (tensor if tensor._base is None else tensor._base).grad_fn
+    return node if node is not None and node._sequence_nr() >= first else None
+
+
 def is_observed(tensor: Tensor) -> bool:
     """Whether anything would see the gradient of a tensor that is no leaf."""
     return bool(tensor._backward_hooks) or tensor.retains_grad
+
+
+def is_unshared(grad: Tensor) -> bool:
+    """Whether no other node is given this gradient or a view of it, as both operands of a sum are.
+
+    The running node and Python refer to it, and it and Python to its base and its storage.
+    """
+    if type(grad) is not Tensor or grad._use_count() > 2:
+        return False
+    base, storage = grad._base, grad.untyped_storage()
+    users = torch._C._storage_Use_Count(storage._cdata)
+    return users <= 2 if base is None else users <= 3 and base._use_count() <= 2
 
 
 def persistent_buffers(modules: Iterable[torch.nn.Module]) -> list[Tensor]:

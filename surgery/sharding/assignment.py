@@ -5,16 +5,18 @@ from torch import Tensor, nn
 from surgery._torch import become
 from surgery.comm.group import Role
 from surgery.sharding.fallback import context_of
-from surgery.sharding.subclass import ForeignView, PartialTensor, ShardedTensor
+from surgery.sharding.subclass import ForeignView, PartialTensor, ShardedTensor, new_tensor
 from surgery.sharding.tensor import settled, total_of
 
 SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 def set_data(tensor: Tensor, new: Tensor) -> None:
-    if isinstance(tensor, PartialTensor) and (new.shape, new.dtype) == (tensor.shape, tensor.dtype):
+    if isinstance(tensor, PartialTensor) and new.shape == tensor.shape:
         total_of(tensor)  # on every rank, in its turn
-        tensor.total = settled(new.detach())
+        total, spec = settled(new.detach()), tensor.spec.to(new.dtype, new.device)
+        SET_DATA(tensor, new_tensor(PartialTensor, spec))
+        tensor.spec, tensor.total = spec, total
     elif isinstance(tensor, ForeignView) and isinstance(new, ForeignView):
         set_data(tensor.viewed, new.viewed)
         SET_DATA(tensor, new)

@@ -16,12 +16,10 @@ from surgery._torch.compiler import IdleInGraph, compiling_the_method, without_c
 from surgery.comm import wire
 from surgery.comm.functional import is_in_graph
 from surgery.comm.group import Group, Ranks
-from surgery.comm.lockstep import Agenda, Step, meet
+from surgery.comm.lockstep import Agenda, Order, meet
 from surgery.comm.waiting import PeerLost
 from surgery.sharding.packing import Packing
 from surgery.sharding.subclass import ShardedTensor
-
-GATHER = "gather"
 
 
 @dataclass(eq=False)
@@ -38,7 +36,7 @@ class Blocks(IdleInGraph):
     members: Sequence[Sequence[nn.Module]]
     group: Group
     channel: Group
-    orders: dict[str, list[Step]] = field(default_factory=dict)
+    orders: dict[str, Order] = field(default_factory=dict)
     #: Only a running pass refers to its gathers, so they are gone if it has raised.
     passes: "list[ref[Gathers]]" = field(default_factory=list)
 
@@ -75,11 +73,11 @@ class Blocks(IdleInGraph):
 
     @contextmanager
     def _gathering(self, method: str) -> Iterator[None]:
+        agenda = Agenda.join(self.orders.setdefault(method, []), self.replicas)
         if self.group.replicas:
             meet(self.group.ranks, f"calling {method}, for which all gather the weights")
         is_running = True
-        gathers = Gathers(self, lambda: is_running)
-        gathers.agenda = agenda = Agenda(self.orders.setdefault(method, []), self.replicas, gathers.perform)
+        gathers = Gathers(self, agenda, lambda: is_running)
         try:
             yield
         except PeerLost:
@@ -108,10 +106,9 @@ class _Gather(NamedTuple):
 class Gathers:
     """Those of one pass. It holds the block that is in use, and the one that is expected next."""
 
-    agenda: Agenda
-
-    def __init__(self, blocks: Blocks, is_running: Callable[[], bool]) -> None:
+    def __init__(self, blocks: Blocks, agenda: Agenda, is_running: Callable[[], bool]) -> None:
         self.channel, self.is_running, self.weights = blocks.channel, is_running, blocks.weights()
+        self.agenda, self.number = agenda, agenda.admit(self)
         self.places = {
             id(weight): (block, index)
             for block, weights in enumerate(self.weights)
@@ -132,7 +129,7 @@ class Gathers:
             if self._held and self._held.block == block and self._held.stamps[index] == _stamp(weight):
                 return True
             self._release()
-            self.agenda.ask((GATHER, block))
+            self.agenda.ask((self.number, block))
         return self._held is not None and self._held.stamps[index] == _stamp(weight)
 
     def unpack(self, weight: ShardedTensor, whole: Tensor) -> Tensor:
@@ -141,20 +138,18 @@ class Gathers:
             target.copy_(source)
         return whole
 
-    def perform(self, step: Step, is_own: bool) -> None:
-        block = step[1]
+    def perform(self, block: int, is_own: bool, /) -> None:
         if self._ahead and self._ahead.block != block:
             self._drop_ahead()
         gather, self._ahead = self._ahead or self._start(block), None
         if gather is not None:
             gather.wait()
             self._held = gather if is_own else self._held
-        following = next((number for kind, number in self.agenda.upcoming() if kind == GATHER), None)
+        following = next((number for party, number in self.agenda.upcoming() if party == self.number), None)
         if following is not None and following != block:
             self._ahead = self._start(following)
 
     def close(self) -> None:
-        del self.agenda
         self._drop_ahead()
         self._release()
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from surgery._meta import infer
 from surgery._torch import OpOverload, backward_id, base_of, without_torch_function, write_count
+from surgery._torch.bulk import modules_in, parameters_of
 from surgery._torch.compiler import is_tracing, unnoticed_write
 from surgery._tree import find, map_operands, operands
 from surgery.comm.functional import is_in_graph
@@ -22,7 +23,7 @@ from surgery.comm.redistribute import tracks_grad
 from surgery.sharding.blocks import Gathers
 from surgery.sharding.execution import Runner
 from surgery.sharding.foreign import writes_first_argument
-from surgery.sharding.gradients.origins import origin_of
+from surgery.sharding.gradients.origins import begin_backward, origin_of
 from surgery.sharding.plan import RULES, with_rules
 from surgery.sharding.region import active_group
 from surgery.sharding.subclass import ShardedTensor
@@ -32,7 +33,7 @@ from surgery.sharding.tensor import from_shard, full_tensor, local_shard, replic
 WEIGHTS = "weights"
 
 _TRANSPOSES = frozenset(getattr(Tensor, name).__get__ for name in ("T", "mT", "H", "mH"))
-_ABOUT_THE_TENSOR = "__get__", "__set__", "__delete__", "register_", "retain_grad", "is_"
+_ABOUT_THE_TENSOR = "__get__", "__set__", "__delete__", "register_", "retain_grad"
 
 
 def is_fully_sharded(value: Any) -> bool:
@@ -69,9 +70,11 @@ def for_replicas(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_sh
         name.startswith(_ABOUT_THE_TENSOR) and func not in _TRANSPOSES
     ):
         return on_shards
+    result = infer(func, args, kwargs)
+    if result is not None and not any(True for _ in find(Tensor, result)):  # a question about the tensor
+        return on_shards
     reads_values = not (name == "detach" or name.startswith("new_") or name.endswith("_like"))
-    is_tracked = reads_values and tracks_grad(*operands(args, kwargs))
-    is_tracked = is_tracked and any(True for _ in find(Tensor, infer(func, args, kwargs)))
+    is_tracked = reads_values and result is not None and tracks_grad(*operands(args, kwargs))
 
     def run(tensors: list[Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_in_model = active_group(WEIGHTS) is not None and (backward_id() == -1 or torch.is_grad_enabled())
@@ -83,18 +86,18 @@ def for_replicas(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_sh
 
 
 def call_with_gathered_weights(
-    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *, is_new: bool = False
 ) -> Any:
-    """Gather the weights and call. Where that is safe, the copies are freed until the backward pass."""
+    """Gather the weights and call. If the result ``is_new``, the copies are freed until the backward pass."""
     weights = {
         id(t): t for t in operands(args, kwargs) if isinstance(t, ShardedTensor) and is_fully_sharded(t)
     }
-    # These functions return no views of their operands. What a checkpoint recomputes is needed at once.
-    has_rule = func in RULES and not isinstance(func, OpOverload)
-    copies = {key: _copy_of(weight, shared=not has_rule) for key, weight in weights.items()}
+    # A function with a rule returns no view. What a checkpoint recomputes is needed at once.
+    is_new = is_new or (func in RULES and not isinstance(func, OpOverload))
+    copies = {key: _copy_of(weight, shared=not is_new) for key, weight in weights.items()}
     args, kwargs = map_operands(lambda tensor: copies.get(id(tensor), tensor), args, kwargs)
     result = func(*args, **kwargs)
-    if has_rule and isinstance(result, Tensor) and result.grad_fn and backward_id() == -1:
+    if is_new and isinstance(result, Tensor) and result.grad_fn and backward_id() == -1:
         for key, copy in copies.items():
             if is_tracing():
                 base_of(result).grad_fn.register_prehook(partial(_gather_again, weights[key], copy))
@@ -112,9 +115,11 @@ def call_with_gathered_weights(
 def in_step(weight: ShardedTensor) -> ShardedTensor:
     """Before a gather that is not on the agenda, make sure that all replicas are about to make it."""
     if (replicas := weight.group.replicas) is not None and not is_in_graph():
+        context = weight.context
+        known = list(map(id, parameters_of(modules_in([context.model] if context.model is not None else []))))
+        name = f"parameter {known.index(id(weight))}" if id(weight) in known else "a weight"
         meet(
-            replicas.ranks,
-            f"gathering a weight of shape {tuple(weight.shape)} in {weight.context.running_module()}",
+            replicas.ranks, f"gathering {name}, of shape {tuple(weight.shape)}, in {context.running_module()}"
         )
     return weight
 
@@ -149,6 +154,7 @@ def _gather_again(weight: ShardedTensor, copy: Tensor, _: Any) -> None:
 
 def _refill(weight: ShardedTensor, writes: int | None, saved: Any, size: int, geometry: Any, _: Any) -> None:
     """All ranks take part, whether or not they saved the copy."""
+    begin_backward(weight.context.model)  # this may be its first node
     with torch.no_grad(), without_torch_function():
         if write_count(weight) != writes:
             raise weight.context.error("a weight that the backward pass needs has been modified in place")
@@ -177,5 +183,7 @@ class _Whole(torch.autograd.Function):
             later.add(ctx.origin.weight, grad, 1)
         elif grad is not None:
             grad = replica_mean(grad, layout.group, "weight {1} of block {0}".format(*ctx.place))
-            shard = from_shard(full_tensor(local_shard(grad, layout)), ctx.spec)
+            shard = from_shard(
+                full_tensor(local_shard(grad, layout)).clone(), ctx.spec
+            )  # no view of the whole
         return shard, None, None

@@ -25,6 +25,7 @@ from surgery._torch import (
     running_node_number,
     without_torch_function,
 )
+from surgery._torch.backward import node_since
 from surgery._torch.bulk import modules_in, slots_of
 from surgery._torch.compiler import compiling_the_method, share_graphs_between_stand_ins, without_compiler
 from surgery._torch.subclasses import is_foreign, is_foreign_wrapper
@@ -38,7 +39,7 @@ from surgery.comm.redistribute import tracks_grad
 from surgery.sharding.context import Context
 from surgery.sharding.copies import Copies
 from surgery.sharding.foreign import has_foreign_class, keeping_class, replace_inside
-from surgery.sharding.gradients.origins import reducer_of
+from surgery.sharding.gradients.origins import Entry, begin_backward, reducer_of
 from surgery.sharding.inputs import take_over, without_dtensors
 from surgery.sharding.memory import Scope
 from surgery.sharding.subclass import (
@@ -142,13 +143,17 @@ class Exit:
     def __call__(self, tensor: Tensor) -> Tensor:
         return _Exit.apply(tensor, self) if tracks_grad(tensor) else tensor
 
+    def pass_by(self, tensor: Tensor) -> None:
+        """For a result that is plain already, such as a loss."""
+        if reducer_of(self.model) is not None and (node := node_since(tensor, self.first_node)) is not None:
+            node.register_prehook(Entry(ref(self.model)))
+
     def watch_gradients(self) -> None:
         """The backward of a user's own ``autograd.Function`` can hand any tensor a gradient of any layout."""
         if self._watched == backward_id():
             return
         self._watched = backward_id()
-        if (reducer := reducer_of(self.model)) is not None:
-            reducer.begin()
+        begin_backward(self.model)
         for leaf in self._leaves:
             if leaf.requires_grad:  # it may serve many calls, so its hook must not stay
                 after_backward(leaf.register_hook(_whole_gradient).remove)
@@ -278,6 +283,8 @@ class _Results:
         return self._returned(x)
 
     def _leaving(self, x: Tensor) -> Tensor:
+        if type(x) is Tensor and x.requires_grad:
+            self.leave.pass_by(x)
         if has_foreign_class(type(x)) and not isinstance(x, nn.Parameter):
             if replace_inside(self._leaving, x) and is_foreign_wrapper(type(x)):
                 return self.leave(x)
@@ -287,6 +294,7 @@ class _Results:
     def _copy(self, x: Tensor) -> Tensor:
         x = settled(x) if isinstance(x, PartialTensor) else x
         if not isinstance(x, DistributedTensor):
+            self.leave.pass_by(x)
             return x
         if self.keeps_shards:
             return self.leave(settled(x))

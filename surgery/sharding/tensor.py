@@ -360,7 +360,9 @@ class _Gather(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *_FromShard.backward(ctx, replica_mean(grad, ctx.layout.group)), None, None
+        local, _ = _FromShard.backward(ctx, replica_mean(grad, ctx.layout.group))
+        # A weight's gradient lasts, and as a view it would keep the whole one.
+        return local.clone() if ctx.gathered_from else local, None, None, None
 
 
 class _Replicate(torch.autograd.Function):

@@ -86,6 +86,15 @@ def test_a_stage_sums_its_gradients_once_for_all_micro_batches(others):
 
 
 @pytest.mark.ranks(2)
+def test_a_loss_inside_the_model():
+    model = Calling(lambda net, x: net.layers(x).square().mean(), layers=layers())
+    (model, reference), x = beside_reference(model, ["data_parallel"]), torch.randn(4, 8)
+    assert traffic_of_backward(model(x)).kinds == ["all-reduce"]
+    reference(x).backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.ranks(2)
 def test_buckets_set_out_while_the_backward_pass_goes_on():
     options = {"bucket_mb": 2 * 72 * 2 / 2**20, "dtype": "bfloat16"}
     model, reference = beside_reference(layers(), ["data_parallel", ("reduce_gradients", options)])

@@ -1,6 +1,7 @@
 """``data_parallel`` with ``batch="local"``."""
 
 import copy
+import functools
 import random
 from contextlib import nullcontext
 
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import surgery
 from surgery import apply_passes
+from surgery.sharding.gradients.sums import innermost
 
 LOCAL = "data_parallel", {"batch": "local"}
 
@@ -29,9 +31,13 @@ def check_replicas(model, others, steps, mesh=None, loss=lambda _, out: out.squa
             with nullcontext() if calls is step[-1] else surgery.no_sync(model):
                 loss(model, out := model(*calls[own])).backward()
             outs = [reference(*args) for args in calls]
-            (sum(loss(reference, each) for each in outs) / len(calls)).backward()
+            for each in outs:
+                (loss(reference, each) / len(calls)).backward()
             assert_same(out.detach(), outs[own].detach(), 1e-3)
         assert_same_gradients(model, reference)
+        shards = [innermost(p.grad) for p in model.parameters() if p.grad is not None]
+        held = {x.untyped_storage().data_ptr(): x.untyped_storage().nbytes() for x in shards}
+        assert sum(held.values()) <= 1.5 * sum(innermost(p).nbytes for p in model.parameters())
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -159,6 +165,87 @@ def test_an_optimizer_in_the_backward_pass_sees_the_mean(others):
         each(x).square().mean().backward()
     for weight, expected in zip(surgery.undo(model).parameters(), reference.parameters()):
         assert_same(weight.detach(), expected.detach())
+
+
+@pytest.mark.ranks(4)
+def test_split_weights_after_a_conversion():
+    reference, batches = Stack(1), torch.randn(2, 2, 5, 5).double()
+    model = apply_passes(copy.deepcopy(reference), [LOCAL, "tensor_parallel"])
+    model.double()(batches[rank() // 2]).square().mean().backward()
+    reference.double()(batches.flatten(0, 1)).square().mean().backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("others", [[], ["shard_weights"]], ids="+".join)
+def test_several_models_in_one_pass_take_their_own_ways(others, trial):
+    choose, references = random.Random(trial), [Routed(), Routed()]
+    small = "reduce_gradients", {"bucket_mb": 200 / 2**20}
+    models = [apply_passes(copy.deepcopy(each), [LOCAL, *others, small]) for each in references]
+
+    def loss(first, second, x, *routes):
+        return first(second(first(x, routes[0]), routes[1]), routes[2]).tanh().mean()
+
+    for _ in range(5):
+        calls = [(torch.randn(2, 7), *(choose.sample(range(5), 2) for _ in range(3))) for _ in range(2)]
+        loss(*models, *calls[rank()]).backward()
+        (sum(loss(*references, *args) for args in calls) / 2).backward()
+        for model, reference in zip(models, references):
+            assert_same_gradients(model, reference)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("others", [[], ["shard_weights"]], ids="+".join)
+def test_a_gradient_that_a_weight_shares_with_an_activation(others):
+    def forward(net, x):
+        (hidden := net.layer(x)).register_hook(lambda grad: grad.mul_(0.1))
+        return hidden + net.table
+
+    model = Calling(forward, layer=nn.Linear(7, 7), table=nn.Parameter(torch.randn(2, 7)))
+    check_replicas(model, others, [[[(x,) for x in torch.randn(2, 2, 7)]]])
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("frozen", [False, True])
+def test_weights_that_are_added_to_a_model_whose_parts_are_called(frozen):
+    reference, batches = nn.Sequential(nn.Sequential(nn.Linear(4, 4))), torch.randn(2, 3, 4)
+    model = apply_passes(copy.deepcopy(reference.requires_grad_(not frozen)), [LOCAL])
+    for each, x in (model, batches[rank()]), (reference, batches):
+        torch.manual_seed(1)
+        each.append(nn.Linear(4, 2))
+        for _ in range(2):
+            each[1]((each[0] if frozen else each[0][0])(x)).square().mean().backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.ranks(2)
+def test_gradients_that_only_another_replica_has_are_read_after_no_sync():
+    reference, x = Routed(), torch.randn(2, 7)
+    model = apply_passes(copy.deepcopy(reference), [LOCAL])
+    with surgery.no_sync(model):
+        model(x, [rank()]).sum().backward()
+    (sum(reference(x, [index]).sum() for index in range(2)) / 2).backward()
+    assert_same_gradients(model.double(), reference.double())
+
+
+@pytest.mark.ranks(2)
+def test_compiled_blocks_with_fully_sharded_weights():
+    reference, batches = Routed(), torch.randn(2, 2, 7)
+    model = apply_passes(copy.deepcopy(reference), [LOCAL, "shard_weights"])
+    model.blocks[0].compile(backend="aot_eager")
+    model(batches[rank()], [1, 0]).sum().backward()
+    (sum(reference(x, [1, 0]).sum() for x in batches) / 2).backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.ranks(2)
+def test_replicas_whose_results_come_from_different_layers():
+    class Exits(nn.Sequential):
+        def forward(self, x, depth):
+            return functools.reduce(lambda x, layer: layer(x), list(self)[:depth], x)
+
+    calls = [(torch.randn(2, 4), depth) for depth in (2, 3)]
+    check_replicas(Exits(*(nn.Linear(4, 4) for _ in range(3))), ["shard_weights"], [[calls]] * 2)
 
 
 @pytest.mark.ranks(2)

@@ -74,8 +74,7 @@ class Meter(TorchDispatchMode):
             is_wait = func.overloadpacket.__name__ == "wait_tensor"
             return args[0] if is_wait else map_result(self.ledger.fake, infer(func, args, kwargs))
         result = self._run(func, args, kwargs, tensors)
-        self.counts["flops"] += flops(func, args, kwargs, result)
-        self.counts["flops"] += expert_flops(func, args) if self.is_training else 0
+        self.counts["flops"] += flops(func, args, kwargs, result) + expert_flops(func, args)
         self.ledger.note_peak(workspace(func, args, result))
         return result
 

@@ -14,7 +14,6 @@ from surgery.local.idle import nonempty
 from surgery.sharding.deferred.steps import Program, replaying
 from surgery.sharding.entry import at_level
 from surgery.sharding.fully_sharded import call_with_gathered_weights
-from surgery.sharding.plan import rule
 from surgery.sharding.subclass import ShardedTensor
 from surgery.sharding.tensor import full_tensor, local_shard, replicated, settled, unshard, wrap
 from surgery.sharding.weights import shard_like
@@ -22,7 +21,9 @@ from surgery.sharding.weights import shard_like
 
 def in_chunks(program: Program, tokens: int, like: Tensor, *inputs: Tensor) -> Tensor:
     """``program(*inputs)``, whose rows have the width and the dtype of ``like``."""
-    return cast(Tensor, call_with_gathered_weights(_on_shards, (program, tokens, like, *inputs), {}))
+    return cast(
+        Tensor, call_with_gathered_weights(_on_shards, (program, tokens, like, *inputs), {}, is_new=True)
+    )
 
 
 def _on_shards(program: Program, tokens: int, like: Tensor, *inputs: Tensor) -> Tensor:
@@ -41,11 +42,6 @@ def _on_shards(program: Program, tokens: int, like: Tensor, *inputs: Tensor) -> 
     )
     whole = dense_meta((*leader.shape[:-1], like.size(-1)), like.dtype)
     return wrap(_on_shards(program, tokens, like, *shards), layout, whole, context, leader.spec.inner)
-
-
-@rule(_on_shards)
-def _as_one_operation(*_: Any) -> None:
-    """Fully sharded weights are freed until the backward pass only after a function that has a rule."""
 
 
 def _on_rows(program: Program, tokens: int, like: Tensor, pairs: list[tuple[Tensor, bool]]) -> Tensor:

@@ -127,11 +127,8 @@ class Late:
     def result(self, x: Tensor) -> Tensor:
         x = full_tensor(x)
         if self.reducer is not None and x.requires_grad:
-            base_of(x).grad_fn.register_prehook(self._begin)
+            base_of(x).grad_fn.register_prehook(self.reducer.enter)
         return x
-
-    def _begin(self, _: Any) -> None:
-        self.reducer.begin()
 
 
 @dataclass(eq=False)

@@ -1,10 +1,11 @@
 """Finding the weight behind a tensor, and the backward pass that would sum its gradient later."""
 
 from typing import Any, NamedTuple, Protocol
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import unserializable_hook
 
 from surgery._torch import without_torch_function
 from surgery._torch.backward import SIMPLE_NODES, fills_all_leaves, is_observed, leaf_beneath
@@ -16,6 +17,22 @@ REDUCER = "_surgery_reducer"
 
 def reducer_of(model: Any) -> Any:
     return getattr(model, "__dict__", {}).get(REDUCER)
+
+
+def begin_backward(model: Any) -> None:
+    """Bring the model's reducer into the running backward pass."""
+    if (reducer := reducer_of(model)) is not None:
+        reducer.begin()
+
+
+@unserializable_hook
+class Entry(NamedTuple):
+    """``begin_backward`` as a hook, on a weight or on the node of a result."""
+
+    model: "ref[nn.Module]"
+
+    def __call__(self, _: Any) -> None:
+        begin_backward(self.model())
 
 
 class Collector(Protocol):

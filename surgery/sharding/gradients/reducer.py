@@ -16,22 +16,21 @@ from torch.utils.hooks import RemovableHandle
 
 from surgery._digest import digest
 from surgery._torch import after_backward, without_torch_function
-from surgery._torch.backward import fills_all_leaves, gradient_hooks
+from surgery._torch.backward import fills_all_leaves, gradient_hooks, is_unshared
 from surgery._torch.bulk import distinct, modules_in, parameters_of
 from surgery._torch.compiler import uncompiled
 from surgery.comm.group import Group
-from surgery.comm.lockstep import Agenda, Step, meet
-from surgery.sharding.blocks import GATHER, Blocks, Gathers
+from surgery.comm.lockstep import Agenda, Order, meet
+from surgery.sharding.blocks import Blocks, Gathers
 from surgery.sharding.context import Context
 from surgery.sharding.gradients.assignment import Assignment, Groups, Options, assign, key_of
-from surgery.sharding.gradients.origins import collectors
-from surgery.sharding.gradients.replicas import Entry, Replicas
+from surgery.sharding.gradients.origins import Entry, collectors
+from surgery.sharding.gradients.replicas import Replicas
 from surgery.sharding.gradients.sums import Bucket, Sum, innermost, pending_in
 from surgery.sharding.subclass import PartialTensor, layouts_of
 from surgery.sharding.tensor import full_tensor
 from surgery.sharding.weights import shard_like
 
-_REDUCE = "reduce"
 _grad = attrgetter("grad")
 
 
@@ -55,21 +54,19 @@ class Reducer:
     skips: int = 0
     context: Context = field(default_factory=lambda: Context(gathers=None))
     assignment: Assignment | None = None
-    orders: dict[bool, list[Step]] = field(default_factory=dict)
+    orders: dict[bool, Order] = field(default_factory=dict)
     _latest: "ref[Reduction] | None" = None
 
     @uncompiled
-    def begin(self, reached: int | None = None) -> None:
-        """Take part in the running backward pass, which may have ``reached`` the weight with that id."""
+    def begin(self) -> None:
+        """Take part in the running backward pass, from now on."""
         if self.is_in_stage:
             if self.stage:
                 self.stage.begin()
             return
-        with without_torch_function():
-            if (running := self._latest and self._latest()) is None or not running.is_running():
-                self._latest = ref(running := Reduction(self, syncs=not self.skips))
-            if reached in running.indices:
-                running.watch(running.indices[reached])
+        if (latest := self._latest() if self._latest else None) is None or not latest.is_running():
+            with without_torch_function():
+                self._latest = ref(Reduction(self, syncs=not self.skips))
 
     @contextmanager
     def skipping(self) -> Iterator[None]:
@@ -111,6 +108,8 @@ class Reduction:
 
     def __init__(self, reducer: Reducer, syncs: bool) -> None:
         self.reducer, self.syncs, self.replicas = reducer, syncs, reducer.replicas
+        peers = self.replicas.group.ranks if self.replicas else reducer.groups.whole.ranks[:1]
+        self.agenda = Agenda.join(reducer.orders.setdefault(syncs, []), peers)
         self._find_weights()
         self.waits = self._agree() and reducer.options.bucket_bytes > 0
 
@@ -130,12 +129,12 @@ class Reduction:
 
         after_backward(ending := partial(self._end))
         self._ending: ref[Any] | None = ref(ending)
-        peers = self.replicas.group.ranks if self.replicas else reducer.groups.whole.ranks[:1]
-        self.agenda = Agenda(reducer.orders.setdefault(syncs, []), peers, self._weakly(Reduction._perform))
-        self.gathers = reducer.blocks and Gathers(reducer.blocks, self._weakly(Reduction.is_running))
-        if self.gathers:
-            self.gathers.agenda = self.agenda
+        self._number = self.agenda.admit(self)
+        is_running = self._weakly(Reduction.is_running)
+        self.gathers = reducer.blocks and Gathers(reducer.blocks, self.agenda, is_running)
         collectors[id(self)] = self
+        if self.replicas:
+            self._watch_all(self.replicas)
 
     def is_running(self) -> bool:
         return self._ending is not None and self._ending() is not None
@@ -145,25 +144,36 @@ class Reduction:
         index = self.indices.get(id(weight)) if self.waits and self.is_running() else None
         return index is not None and self.members[index].ranks.issuperset(group.ranks)
 
-    def watch(self, index: int) -> None:
+    def _watch(self, index: int) -> None:
         """Be told when autograd is about to accumulate the gradient of a weight."""
         if index not in self._hooks:
             with without_torch_function():
                 node = get_gradient_edge(self.weights[index]).node
             self._hooks[index] = node, node.register_prehook(self._weakly(Reduction._arrive, index))
 
+    def _watch_all(self, replicas: Replicas) -> None:
+        """A weight with no hook may have got its gradient already. Any from before is its own mean."""
+        has_all_hooks, replicas.has_all_hooks = replicas.has_all_hooks, False
+        for index, (weight, member) in enumerate(zip(self.weights, self.members)):
+            self._watch(index)
+            if not (has_all_hooks or member.scatters or index in self._open) and weight.grad is not None:
+                grad, weight.grad = weight.grad, None
+                _check_dense(grad, member.name)
+                self.add(weight, grad, 1)
+
     def add(self, weight: Tensor, term: Tensor, scale: int) -> None:
         """Take a term that autograd will not carry to the weight."""
-        self.watch(index := self.indices[id(weight)])
+        self._watch(index := self.indices[id(weight)])
         with without_torch_function():
+            is_safe = is_unshared(term) and (self.syncs or self.members[index].scatters)
             term = full_tensor(term) if self.members[index].scatters else innermost(shard_like(term, weight))
             (pending := self._shown(index)).add_term(term, scale)
-            if not self.syncs and not self.members[index].scatters:  # it may be a tensor of the user's
+            if not is_safe:  # a hook, or the user after this pass, may write to it
                 pending.own_term()
 
     def expect(self, weight: Tensor) -> None:
         """What autograd brings the weight will be a term."""
-        self.watch(index := self.indices[id(weight)])
+        self._watch(index := self.indices[id(weight)])
         self._expected.add(index)
 
     def expects(self, weight: Tensor) -> bool:
@@ -257,7 +267,7 @@ class Reduction:
 
     def _ask(self, number: int) -> None:
         if self._is_due(number) and any(self._terms(number)):
-            self.agenda.ask((_REDUCE, number))
+            self.agenda.ask((self._number, number))
 
     def _is_due(self, number: int) -> bool:
         """Fully sharded weights can't skip the sum: their terms would take the room that the shards save."""
@@ -267,11 +277,9 @@ class Reduction:
         sums = map(self._pending, filter(self._open.__contains__, self.buckets[number]))
         return (each for each in sums if each is not None and each.term is not None)
 
-    def _perform(self, step: Step, is_own: bool) -> None:
-        kind, number = step
-        if kind == GATHER and self.gathers:
-            self.gathers.perform(step, is_own)
-        if kind == GATHER or not self._is_due(number):
+    def perform(self, number: int, is_own: bool, /) -> None:
+        """Start a bucket."""
+        if not self._is_due(number):
             return
         # Another replica may have a term where this one has none.
         sums = list(map(self._any_sum, self.buckets[number]) if self.replicas else self._terms(number))
@@ -309,18 +317,18 @@ class Reduction:
 
     @uncompiled
     def _end(self) -> None:
-        self._ending = None
         for _, hook in self._hooks.values():
             hook.remove()
         with torch.no_grad(), without_torch_function():
             for number in range(len(self.buckets)):
                 self._ask(number)
             used = self.agenda.finish(sum(1 << at for at in self._open if self._pending(at) is not None))
+            self._ending = None
             if self.gathers:
                 self.gathers.close()
             for bucket in self._started:
                 bucket.finish()
-            for index in [at for at in self._spare if used >> at & 1]:
+            for index in [at for at in range(len(self.weights)) if used >> at & 1] if self.replicas else ():
                 self._shown(index)
             self.assignment.used |= self._open
             for index in self._open:

@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 from weakref import ref
 
 import torch
 from torch import Tensor, nn
-from torch.utils.hooks import RemovableHandle, unserializable_hook
+from torch.utils.hooks import RemovableHandle
 
 from surgery._torch import backward_id, base_of, without_any_torch_function
-from surgery._torch.backward import persistent_buffers
+from surgery._torch.backward import persistent_buffers, renew_hooks
 from surgery._torch.bulk import distinct, modules_in, parameters_of
 from surgery._torch.compiler import IdleInGraph, compiling_the_method
 from surgery._tree import find
@@ -20,28 +20,16 @@ from surgery.comm import wire
 from surgery.comm.collectives import broadcast
 from surgery.comm.group import Group
 from surgery.comm.weights import compare_parameters
-from surgery.sharding.gradients.origins import reducer_of
+from surgery.sharding.gradients.origins import Entry, reducer_of
 from surgery.sharding.gradients.sums import innermost
-
-
-@unserializable_hook
-class Entry(NamedTuple):
-    """The hook that brings the reducer into a backward pass, and tells it the id of the weight reached."""
-
-    model: "ref[nn.Module]"
-    weight: int | None
-
-    def __call__(self, _: Any) -> None:
-        if (reducer := reducer_of(self.model())) is not None:
-            reducer.begin(self.weight)
 
 
 @dataclass(eq=False)
 class Replicas(IdleInGraph):
-    """An edit, and a wrapper for the methods of ``model``. ``group`` has one rank of each replica.
+    """An edit, and a wrapper for the methods of ``model`` and its parts.
 
-    A gradient may reach a weight without passing any result of the model, so each weight has a hook that
-    brings the reducer in. Every call looks for weights that are new.
+    ``group`` has one rank of each replica. A gradient may reach a weight without passing any result of the
+    model, so each weight has a hook that brings the reducer in. Every call looks for weights that are new.
     """
 
     wrap_priority: ClassVar[int] = 2
@@ -50,6 +38,9 @@ class Replicas(IdleInGraph):
     group: Group
     #: Whether there are weights that have not been compared between the replicas.
     has_new: bool = True
+    #: Whether the weights have been looked over since the latest backward pass.
+    has_all_hooks: bool = False
+    _is_in_call: bool = False
     _hooked: dict[int, tuple[Tensor, RemovableHandle]] = field(default_factory=dict)
 
     def apply(self) -> None:
@@ -60,18 +51,22 @@ class Replicas(IdleInGraph):
 
     @compiling_the_method()
     def __call__(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        reducer, is_tracked = reducer_of(self.model), torch.is_grad_enabled()
-        if reducer is None or reducer.is_in_stage or backward_id() != -1:
+        if self._is_in_call or backward_id() != -1 or (reducer := reducer_of(self.model)) is None:
             return method(*args, **kwargs)
-        if is_tracked:
+        if is_tracked := torch.is_grad_enabled():
             self.apply()
+            self.has_all_hooks = True
         if is_tracked or reducer.blocks:
             self.compare()
-        result = method(*args, **kwargs)
+        self._is_in_call = True
+        try:
+            result = method(*args, **kwargs)
+        finally:
+            self._is_in_call = False
         # An activation checkpoint may run a backward pass of its own before any weight's hook has run.
         with without_any_torch_function():
             for node in {base_of(x).grad_fn for x in find(Tensor, result)} - {None} if is_tracked else ():
-                node.register_prehook(Entry(ref(self.model), None))
+                node.register_prehook(Entry(ref(self.model)))
         return result
 
     def compare(self) -> None:
@@ -104,8 +99,9 @@ class Replicas(IdleInGraph):
             wanted = distinct(list(filter(attrgetter("requires_grad"), weights)))
             for key in self._hooked.keys() - wanted.keys():
                 self._hooked.pop(key)[1].remove()
+            renew_hooks(list(map(wanted.__getitem__, self._hooked)))
             for key in wanted.keys() - self._hooked.keys():
-                handle = wanted[key].register_hook(Entry(ref(self.model), key))
+                handle = wanted[key].register_hook(Entry(ref(self.model)))
                 self._hooked[key], self.has_new = (wanted[key], handle), True
 
     def __getstate__(self) -> dict[str, Any]:
