@@ -21,6 +21,7 @@ from surgery.rewrite.plan import Plan
 from surgery.serving.parallel import parallelize
 from surgery.sharding.attention.foreign import register_attention
 from surgery.sharding.inputs import from_local
+from surgery.training import ReplicaLoader
 
 __all__ = [
     "Hardware",
@@ -30,6 +31,7 @@ __all__ = [
     "RankError",
     "RankPool",
     "Recipe",
+    "ReplicaLoader",
     "ReshardLayer",
     "Topology",
     "all_gather",
