@@ -50,8 +50,9 @@ class ShardWeightsPass(Pass):
         group = plan.mesh.group(*spanned(self.axes)).with_role(Role.WEIGHTS)
         context, callers = Context.of(plan), group
         if has_replicas(plan.earlier) and (replicas := plan.mesh.group("data")).size > 1:
-            group = replace(group, replicas=replicas)
             callers = plan.mesh.group(*spanned(self.axes[1:])).with_role(Role.WEIGHTS)
+            group, callers = (replace(each, replicas=replicas) for each in (group, callers))
+            plan.note("among replicas it runs eagerly, also under torch.compile")
         owners: dict[str, nn.Module] = {}
         seen: set[int] = set()
         users = users_of(plan.model)

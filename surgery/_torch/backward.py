@@ -46,16 +46,17 @@ def is_observed(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks) or tensor.retains_grad
 
 
-def is_unshared(grad: Tensor) -> bool:
+def is_unshared(grad: Any) -> bool:
     """Whether no other node is given this gradient or a view of it, as both operands of a sum are.
 
     The running node and Python refer to it, and it and Python to its base and its storage.
     """
-    if type(grad) is not Tensor or grad._use_count() > 2:
+    is_plain = type(grad) is Tensor
+    if not is_plain or grad._use_count() > 2:
         return False
     base, storage = grad._base, grad.untyped_storage()
     users = torch._C._storage_Use_Count(storage._cdata)
-    return users <= 2 if base is None else users <= 3 and base._use_count() <= 2
+    return bool(users <= 2 if base is None else users <= 3 and base._use_count() <= 2)
 
 
 def persistent_buffers(modules: Iterable[torch.nn.Module]) -> list[Tensor]:

@@ -76,8 +76,11 @@ class Group:
 
     @cached_property
     def is_compiled(self) -> bool:
-        """Whether a compiled graph can hold its tensors. Stages and micro-batches are run eagerly."""
-        return self.role not in (Role.MICROBATCH, Role.STAGE)
+        """Whether a compiled graph can hold its tensors. Stages and micro-batches are run eagerly.
+
+        So are replicas that share weights: a graph's gathers would meet those of any other graph unnoticed.
+        """
+        return self.role not in (Role.MICROBATCH, Role.STAGE) and self.replicas is None
 
     def with_role(self, role: Role) -> "Group":
         return replace(self, role=role, level=role.value)

@@ -324,7 +324,7 @@ class Boundary:
     def _traced(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if is_torch_exporting() and self.group.size > 1:
             refuse_torch_export(self.name)
-        is_needless = self.axis in open_regions() or is_torch_exporting()
+        is_needless = (self.axis in open_regions() and self.group.replicas is None) or is_torch_exporting()
         return method(*args, **kwargs) if is_needless else NotImplemented
 
     @compiling_the_method(_traced)

@@ -229,12 +229,27 @@ def test_gradients_that_only_another_replica_has_are_read_after_no_sync():
 
 
 @pytest.mark.ranks(2)
-def test_compiled_blocks_with_fully_sharded_weights():
-    reference, batches = Routed(), torch.randn(2, 2, 7)
-    model = apply_passes(copy.deepcopy(reference), [LOCAL, "shard_weights"])
-    model.blocks[0].compile(backend="aot_eager")
-    model(batches[rank()], [1, 0]).sum().backward()
-    (sum(reference(x, [1, 0]).sum() for x in batches) / 2).backward()
+@pytest.mark.parametrize("others", [[], ["shard_weights"]], ids="+".join)
+@pytest.mark.parametrize("whole", [False, True], ids=["blocks", "model"])
+def test_compiled_replicas_take_their_own_ways(others, whole):
+    reference, calls = Routed(), [(torch.randn(2, 7), route) for route in ([1, 0], [2, 1])]
+    model = apply_passes(copy.deepcopy(reference), [LOCAL, *others])
+    for module in [model] if whole else model.blocks:
+        module.compile(backend="aot_eager")
+    model(*calls[rank()]).sum().backward()
+    (sum(reference(*args).sum() for args in calls) / 2).backward()
+    assert_same_gradients(model, reference)
+
+
+@pytest.mark.ranks(2)
+def test_one_replica_makes_a_call_between_two_backward_passes():
+    reference, batches = nn.Linear(4, 4), torch.randn(2, 3, 4)
+    model = apply_passes(copy.deepcopy(reference), [LOCAL])
+    for each, x in (model, batches[rank()]), (reference, batches):
+        (loss := each(x).square().mean()).backward(retain_graph=True)
+        for _ in range(rank()):
+            each(x)
+        loss.backward()
     assert_same_gradients(model, reference)
 
 

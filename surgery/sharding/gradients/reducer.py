@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
-from surgery._digest import digest
 from surgery._torch import after_backward, without_torch_function
 from surgery._torch.backward import fills_all_leaves, gradient_hooks, is_unshared
 from surgery._torch.bulk import distinct, modules_in, parameters_of
@@ -32,6 +31,8 @@ from surgery.sharding.tensor import full_tensor
 from surgery.sharding.weights import shard_like
 
 _grad = attrgetter("grad")
+# What holds for all ranks if one says so.
+_HAS_HOOKS, _MAY_BE_LATE = 1, 2
 
 
 @dataclass(eq=False)
@@ -111,7 +112,9 @@ class Reduction:
         peers = self.replicas.group.ranks if self.replicas else reducer.groups.whole.ranks[:1]
         self.agenda = Agenda.join(reducer.orders.setdefault(syncs, []), peers)
         self._find_weights()
-        self.waits = self._agree() and reducer.options.bucket_bytes > 0
+        self._fills_weights = fills_all_leaves() and not torch.is_grad_enabled()
+        flags = self._agree()
+        self.waits = self._fills_weights and not flags & _HAS_HOOKS and reducer.options.bucket_bytes > 0
 
         #: The weights to which autograd will bring a term.
         self._expected: set[int] = set()
@@ -134,7 +137,7 @@ class Reduction:
         self.gathers = reducer.blocks and Gathers(reducer.blocks, self.agenda, is_running)
         collectors[id(self)] = self
         if self.replicas:
-            self._watch_all(self.replicas)
+            self._watch_all(bool(flags & _MAY_BE_LATE))
 
     def is_running(self) -> bool:
         return self._ending is not None and self._ending() is not None
@@ -151,12 +154,11 @@ class Reduction:
                 node = get_gradient_edge(self.weights[index]).node
             self._hooks[index] = node, node.register_prehook(self._weakly(Reduction._arrive, index))
 
-    def _watch_all(self, replicas: Replicas) -> None:
+    def _watch_all(self, is_late: bool) -> None:
         """A weight with no hook may have got its gradient already. Any from before is its own mean."""
-        has_all_hooks, replicas.has_all_hooks = replicas.has_all_hooks, False
         for index, (weight, member) in enumerate(zip(self.weights, self.members)):
             self._watch(index)
-            if not (has_all_hooks or member.scatters or index in self._open) and weight.grad is not None:
+            if is_late and not (member.scatters or index in self._open) and weight.grad is not None:
                 grad, weight.grad = weight.grad, None
                 _check_dense(grad, member.name)
                 self.add(weight, grad, 1)
@@ -199,19 +201,18 @@ class Reduction:
         self.indices = dict(zip(map(id, self.weights), range(len(trained))))
         self._buffers = self.replicas.buffers(modules) if self.replicas and self.syncs else []
 
-    def _agree(self) -> bool:
-        """Make sure that the ranks begin the same pass, and tell whether its sums can wait."""
-        hooks = list(gradient_hooks(self.weights))
+    def _agree(self) -> int:
+        """Make sure that the ranks begin the same pass. It returns their flags."""
+        hooks, replicas = list(gradient_hooks(self.weights)), self.replicas
         own = sum(type(x) is Entry and x.model() is self.reducer.model for x in hooks)
-        has_hooks = len(hooks) > own
-        is_plain = fills_all_leaves() and not torch.is_grad_enabled()
-        doing = "going backward" if is_plain else "computing chosen gradients"
+        flags = _HAS_HOOKS * (len(hooks) > own) | _MAY_BE_LATE * bool(replicas and not replicas.has_all_hooks)
+        doing = "going backward" if self._fills_weights else "computing chosen gradients"
         doing += " under no_sync" * (not self.syncs) + f" for {self.assignment.summary}"
-        has_hooks = bool(meet(self.reducer.groups.whole.ranks, doing, has_hooks))
-        if self.replicas:
-            self.replicas.compare()
-        self._fills_weights = is_plain
-        return is_plain and not has_hooks
+        flags = meet(self.reducer.groups.whole.ranks, doing, flags)
+        if replicas:
+            replicas.has_all_hooks = False
+            replicas.compare()
+        return flags
 
     def _weakly(self, method: Callable[..., Any], *args: Any) -> Callable[..., Any]:
         return partial(_call_if_alive, ref(self), method, *args)
@@ -335,11 +336,6 @@ class Reduction:
                 if self._is_due(self.members[index].bucket):
                     self._settle(self.weights[index])
             if self.replicas and self._buffers and self._fills_weights:
-                forms = repr([(x.shape, x.dtype) for x in self._buffers]).encode()
-                meet(
-                    self.replicas.group.ranks,
-                    f"sharing buffers whose shapes have the checksum {digest(forms):x}",
-                )
                 self.replicas.share_buffers(self._buffers)
 
     def _settle(self, weight: Tensor) -> None:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
+from surgery._digest import digest
 from surgery._torch import backward_id, base_of, without_any_torch_function
 from surgery._torch.backward import persistent_buffers, renew_hooks
 from surgery._torch.bulk import distinct, modules_in, parameters_of
@@ -19,6 +20,7 @@ from surgery._tree import find
 from surgery.comm import wire
 from surgery.comm.collectives import broadcast
 from surgery.comm.group import Group
+from surgery.comm.lockstep import meet
 from surgery.comm.weights import compare_parameters
 from surgery.sharding.gradients.origins import Entry, reducer_of
 from surgery.sharding.gradients.sums import innermost
@@ -76,6 +78,8 @@ class Replicas(IdleInGraph):
 
     def share_buffers(self, buffers: list[Tensor]) -> None:
         """Give all replicas the first one's. Like a norm's own kernel, it does not count as a write."""
+        forms = digest(repr([(x.shape, x.dtype) for x in buffers]).encode())
+        meet(self.group.ranks, f"sharing buffers whose shapes have the checksum {forms:x}")
         by_device = defaultdict(list)
         for buffer in buffers:
             by_device[buffer.device].append(buffer.data)
