@@ -83,8 +83,6 @@ class DeferProducts(IdleInGraph):
                 leaf.gather()
         for step in steps:
             step.late = Late(reducer_of(self.model))
-        for leaf in leaves_of(list(steps)):
-            leaf.seal()
         return replace(
             Deferred, lambda x: x if x.step.value is None else written_out(x), result, in_place=True
         )

@@ -75,6 +75,7 @@ class _Chunks(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         program, tokens, inputs = ctx.program, ctx.tokens, ctx.saved_tensors
+        program.check_weights()
         needed, grad = ctx.needs_input_grad[3:], full_tensor(grad)
         if torch.is_grad_enabled() or len(grad) <= tokens:
             return None, None, None, *gradients(program, inputs, needed, grad)
@@ -93,7 +94,7 @@ def _add(
         if term is None:
             continue
         if program.has_rows[index]:
-            totals[index] = torch.empty_like(inputs[index]) if totals[index] is None else totals[index]
+            totals[index] = term.new_empty(inputs[index].shape) if totals[index] is None else totals[index]
             totals[index][rows] = term
         elif totals[index] is None:
             totals[index] = widened(term if term.ndim > 1 else term.clone())  # two vectors may share one

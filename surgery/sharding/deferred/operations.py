@@ -26,9 +26,7 @@ from surgery.sharding.deferred.recording import (
     without_tensors,
     without_tokens,
 )
-from surgery.sharding.deferred.steps import (
-    Step,
-)
+from surgery.sharding.deferred.steps import Step
 from surgery.sharding.deferred.tensor import Deferred
 from surgery.sharding.fully_sharded import is_shared_by_replicas
 from surgery.sharding.rules.losses import label_weights
@@ -142,7 +140,9 @@ _ARITHMETIC = (
     "__rtruediv__",
     "__rpow__",
 )
-_OTHERS = "float", "double", "half", "bfloat16", "masked_fill", "layer_norm", "rms_norm"
+_DTYPES = "float", "double", "half", "bfloat16"
+_CASTS = frozenset(functions_named(*_DTYPES, "to", "type"))
+_OTHERS = *_DTYPES, "masked_fill", "layer_norm", "rms_norm"
 
 
 @handles(*ELEMENTWISE, *functions_named(*_ACTIVATIONS, *_ARITHMETIC, *_OTHERS))
@@ -165,9 +165,15 @@ def _by_token(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     probe = without_tokens(function, [x.shape if x.ndim < 2 else (0, x.size(-1)) for x in tensors], tensors)
     if not isinstance(probe, Tensor) or not probe.is_floating_point() or probe.device != wide.device:
         return None
+    if func in _CASTS and probe.dtype == wide.dtype and _copies_nothing(function, wide):
+        return wide
     like = dense_meta((*wide.shape[:-1], probe.size(-1)), probe.dtype)
     nodes = [node_of(x, x.ndim > 1) for x in tensors]
     return Deferred.of(Step(function, nodes, like, wide.device, wide.step.tokens))
+
+
+def _copies_nothing(cast: Callable[[Tensor], Tensor], x: Tensor) -> bool:
+    return bool(without_tokens(lambda empty: cast(empty) is empty, [(0, 0)], [x]))
 
 
 @handles(Tensor.to, Tensor.type, Tensor.type_as)
@@ -223,6 +229,8 @@ def _regrouped(func: Any, x: Any, /, *args: Any, **kwargs: Any) -> Any:
         return None
     function = without_tensors(func, (x, *args), kwargs)
     like = function(x.step.like)
+    if like is x.step.like and x.requires_grad and not torch.is_grad_enabled():
+        return None  # it would be the same tensor, with its history
     if x.step.is_turned:
         return recorded(x, function, like, is_turned=True)
     if like.ndim < 2 or like.size(-1) != x.size(-1) or like.dtype != x.dtype:

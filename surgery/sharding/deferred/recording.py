@@ -11,9 +11,9 @@ from torch import Tensor, nn
 from surgery._torch import saved_tensor_hooks, without_dispatch_modes
 from surgery._tree import map_operands
 from surgery.sharding.deferred.chunks import in_chunks
+from surgery.sharding.deferred.leaves import Leaf
 from surgery.sharding.deferred.steps import (
     Function,
-    Leaf,
     Program,
     Step,
     check_unchanged,
@@ -65,7 +65,9 @@ def _filled(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], *tensors: 
 
 def is_readable(x: Any) -> bool:
     """Whether a stretch can read it later, and notice if it has been written to."""
-    return type(x) in _READABLE and x.layout is torch.strided and not x.is_nested and not x.is_inference()
+    if type(x) not in _READABLE or x.layout is not torch.strided:
+        return False
+    return not (x.is_nested or x.is_inference() or x.is_complex())
 
 
 def can_join(x: Any, may_be_turned: bool = False) -> bool:
@@ -106,5 +108,6 @@ def ended(function: Function, nodes: Sequence[Step | Leaf], like: Tensor) -> Ten
         program, inputs = Program.of(function, nodes, by_rows=True)
         result = in_chunks(program, sources[0].tokens, like, *inputs)
     for step in steps:
-        step.was_chunked, step.is_bypassed = True, step.is_bypassed or result.requires_grad
+        step.was_chunked = True
+        step.gradient.is_bypassed |= result.requires_grad
     return sources[0].late.result(result) if sources[0].late else result

@@ -1,4 +1,4 @@
-"""The record of a stretch: its operations, and the tensors that they read."""
+"""The record of a stretch: its operations, and running them whole."""
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -17,25 +17,19 @@ from surgery._torch import (
     base_of,
     is_autocasting,
     saved_tensor_hooks,
-    storage_id,
     with_torch_function,
     write_count,
 )
 from surgery.comm.lockstep import meet
 from surgery.comm.session import first_message_of
-from surgery.sharding.fully_sharded import call_with_gathered_weights, is_shared_by_replicas
-from surgery.sharding.subclass import DistributedTensor, ShardedTensor, layouts_of
+from surgery.sharding.deferred.leaves import CHANGED, Leaf
+from surgery.sharding.subclass import layouts_of
 from surgery.sharding.tensor import full_tensor, settled
 
 #: Takes an operation's tensors. It holds none itself, so autograd may keep it.
 Function = Callable[..., Any]
 
 OFF = object()
-CHANGED = (
-    "chunk_tokens has put off computing this tensor, and a weight or an input that it depends on has been "
-    "changed or freed since. Read it, or keep a detach() of it, before the optimizer's step. If the model, "
-    "FSDP or offloading has done that, name the layer that makes the tensor in the exclude= of chunk_tokens"
-)
 _RESULT = "a result that chunk_tokens has put off, and whose weights or inputs are split"
 _numbers = count()
 
@@ -71,53 +65,6 @@ def without_stretches() -> Iterator[None]:
         thread.steps = outer
 
 
-class Leaf:
-    """A tensor that a stretch reads. It has a row for each token, or else is the same for all."""
-
-    def __init__(self, tensor: Tensor, has_rows: bool) -> None:
-        if not torch.is_grad_enabled() and not isinstance(tensor, DistributedTensor):
-            tensor = tensor.detach()  # offloading gives a weight other data after its layer's call
-        self.tensor, self.has_rows, self._stamp = tensor, has_rows, _stamp(tensor)
-        self._norms: Tensor | None = None
-
-    def seal(self) -> None:
-        """Look at the values too from now on. Fused optimizers, and writes to ``.data``, are not counted."""
-        if self._norms is None and not self.has_rows:
-            self._norms = _norms(_local(self.tensor))
-
-    def gather(self) -> None:
-        """Get what other ranks could not be asked for later: their tokens, or other replicas' weights."""
-        x = self.tensor
-        is_shared = is_shared_by_replicas(x)
-        if (is_shared or (self.has_rows and isinstance(x, DistributedTensor))) and not self.has_changed():
-            self.tensor = call_with_gathered_weights(lambda x: x, (x,), {}) if is_shared else full_tensor(x)
-            self._stamp = _stamp(self.tensor)
-
-    def has_changed(self) -> bool:
-        if _stamp(self.tensor) != self._stamp:
-            return True
-        if self._norms is None:
-            return False
-        was, now = self._norms, _norms(_local(self.tensor))
-        return (was.device, was.dtype) != (now.device, now.dtype) or not torch.equal(was, now)
-
-
-def _local(x: Tensor) -> Tensor:
-    return _local(x.local) if isinstance(x, ShardedTensor) else x
-
-
-def _stamp(x: Tensor) -> tuple[Any, ...]:
-    """Also for the memory, which FSDP frees after a module's call, and which offloading replaces."""
-    memory = () if isinstance(x, DistributedTensor) else (storage_id(x), x.untyped_storage().nbytes())
-    return write_count(x), *memory
-
-
-def _norms(x: Tensor) -> Tensor:
-    """Plain sums would not do: those of a head's gradient are zero."""
-    rows = torch.atleast_1d(x.detach())
-    return rows.norm(1, -1).nan_to_num() if x.is_floating_point() else rows.clone()
-
-
 @dataclass(frozen=True)
 class Late:
     """Stands in for the end of a model's call, for what is computed only afterwards."""
@@ -132,6 +79,19 @@ class Late:
 
 
 @dataclass(eq=False)
+class Gradient:
+    """What is known of the gradient of a step's result.
+
+    Attributes:
+        is_bypassed: Whether some of it will flow through the operation where autograd does not see it.
+        is_wanted: Whether a hook or the like is waiting for it.
+    """
+
+    is_bypassed: bool = False
+    is_wanted: bool = False
+
+
+@dataclass(eq=False)
 class Step:
     """One operation of a stretch.
 
@@ -142,7 +102,7 @@ class Step:
         is_turned: Whether the result has its features in dim 1, as a loss wants them.
         value: The result, once the stretch has been written out.
         history: The autograd node of the deferred tensor, if ``value`` leads to the same gradients.
-        is_bypassed: Whether a gradient will flow through the operation that autograd does not see there.
+        upstream: Its own ``gradient``, and those of the steps that it depends on.
         late: Set once it has outlasted the call of the model.
     """
 
@@ -157,7 +117,8 @@ class Step:
     history: object = None
     writes: int | None = None
     was_chunked: bool = False
-    is_bypassed: bool = False
+    gradient: Gradient = field(default_factory=Gradient)
+    upstream: set[Gradient] = field(default_factory=set)
     is_watched: bool = False
     late: Late | None = None
     with_autograd: bool = field(default_factory=torch.is_grad_enabled)
@@ -167,11 +128,11 @@ class Step:
 
     def __post_init__(self) -> None:
         self.function = with_present_autocast(self.function, self.device.type)
+        self.upstream.add(self.gradient)
         for source in self.sources:
+            self.upstream |= source.upstream
             source.readers.add(self)
             self.late = self.late or source.late
-        for leaf in leaves_of([self]) if self.late else ():
-            leaf.seal()
         if thread.steps is not None:
             thread.steps.add(self)
 
@@ -207,9 +168,9 @@ def leaves_of(steps: Sequence[Step]) -> list[Leaf]:
 
 def check_unchanged(steps: Sequence[Step]) -> None:
     """After the call, the ranks that share a leaf also make sure that all of them are reading."""
-    leaves = leaves_of(steps)
-    has_changed = any(leaf.has_changed() for leaf in leaves)
-    if any(step.late for step in steps):
+    leaves, is_late = leaves_of(steps), any(step.late for step in steps)
+    has_changed = any(leaf.has_changed(may_wait=is_late) for leaf in leaves)
+    if is_late:
         groups = {layout.group for leaf in leaves for layout in layouts_of(leaf.tensor)}
         for group in sorted((each for each in groups if each.size > 1), key=attrgetter("level")):
             with first_message_of(f"for {_RESULT}", group.ranks):
@@ -246,11 +207,13 @@ def write_out(step: Step, with_autograd: bool = True) -> None:
 
 
 class Program(NamedTuple):
-    """A stretch without its tensors. An entry is a function with its operands' places, or an input."""
+    """A stretch without its activations. An entry is a function with its operands' places, or an input."""
 
     entries: Sequence[tuple[Function | None, Sequence[int]]]
     #: For each input.
     has_rows: Sequence[bool]
+    #: The leaves that the model keeps anyway.
+    weights: Sequence[Leaf]
 
     @staticmethod
     def of(
@@ -262,7 +225,11 @@ class Program(NamedTuple):
         """
         builder = _Builder(by_rows)
         builder.entries.append((function, [builder.place(each, ()) for each in operands]))
-        return Program(builder.entries, builder.has_rows), builder.inputs
+        return Program(builder.entries, builder.has_rows, builder.weights), builder.inputs
+
+    def check_weights(self) -> None:
+        for leaf in self.weights:
+            leaf.check_for_backward()
 
     def __call__(self, *inputs: Tensor) -> Any:
         values, given = list[Any](), iter(inputs)
@@ -277,6 +244,7 @@ class _Builder:
         self.entries: list[tuple[Function | None, Sequence[int]]] = []
         self.inputs: list[Tensor] = []
         self.has_rows: list[bool] = []
+        self.weights: list[Leaf] = []
 
     def place(self, node: Step | Leaf, moves: tuple[Callable[[Tensor], Tensor], ...]) -> int:
         if isinstance(node, Leaf):
@@ -297,4 +265,5 @@ class _Builder:
             self.entries.append((None, ()))
             self.inputs.append(tensor)
             self.has_rows.append(leaf.has_rows)
+            self.weights += [leaf] if leaf.is_weight else []
         return self._places[key]

@@ -16,6 +16,11 @@ _UNSEEN_WRITE = (
     "autograd can't follow a write to this tensor, which chunk_tokens had put off computing, and which an "
     "autograd.Function has taken. clone() it first, or name its layer in the exclude= of chunk_tokens"
 )
+_UNSEEN_GRADIENT = (
+    "a hook or retain_grad() is waiting for the gradient of a tensor that chunk_tokens had put off, and "
+    "would miss what comes through an autograd.Function. Give that a clone(), or name the tensor's layer "
+    "in the exclude= of chunk_tokens"
+)
 
 
 class Deferred(Proxy):
@@ -40,6 +45,18 @@ class Deferred(Proxy):
         """Whether an operation on it may join its stretch."""
         with without_any_torch_function():
             return self.step.value is None and self.grad_fn is self.step.history and not self.step.is_watched
+
+    def note_taken(self) -> None:
+        """Autograd has linked something to its own node, which leads past the steps to the leaves."""
+        step = self.step
+        with without_any_torch_function():
+            has_node = self.requires_grad
+        if not has_node and step.value is not None and step.value.requires_grad:
+            raise RuntimeError(_UNSEEN_WRITE)
+        for gradient in step.upstream if has_node else ():
+            if gradient.is_wanted:
+                raise RuntimeError(_UNSEEN_GRADIENT)
+            gradient.is_bypassed = True
 
     def sample(self) -> Tensor:
         """The result for one token of zeros, which shows how the weights split its features."""
@@ -67,6 +84,7 @@ class Deferred(Proxy):
 def _values(tensor: Tensor) -> Tensor:
     if not isinstance(tensor, Deferred):
         return tensor
+    tensor.note_taken()
     if tensor.step.value is None:
         write_out(tensor.step, with_autograd=False)
     value: Tensor = tensor.step.value
@@ -103,7 +121,9 @@ class _Recomputed(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if ctx.is_outdated:
             raise RuntimeError(_UNSEEN_WRITE)
-        return None, None, *gradients(ctx.program, ctx.saved_tensors, ctx.needs_input_grad[2:], grad)
+        inputs = ctx.saved_tensors
+        ctx.program.check_weights()
+        return None, None, *gradients(ctx.program, inputs, ctx.needs_input_grad[2:], grad)
 
 
 class _Link(torch.autograd.Function):
