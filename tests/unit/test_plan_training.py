@@ -198,6 +198,7 @@ def test_a_stage_that_fails_ends_them_all():
         ({"train": "adamv"}, ValueError, "Did you mean"),
         ({"train": torch.optim.SGD([X])}, TypeError, "function that makes one"),
         ({"train": list}, RuntimeError, "must make an optimizer"),
+        ({"train": lambda _: torch.optim.Adam([X])}, ValueError, "parameters that it is given"),
         ({"train": False, "loss_fn": F.mse_loss}, ValueError, "pass train=True"),
         ({"target": X}, ValueError, "second argument of loss_fn"),
         ({"loss_fn": lambda output, _: output}, RuntimeError, "one element, not one of shape"),
@@ -209,3 +210,16 @@ def test_a_stage_that_fails_ends_them_all():
 def test_bad_arguments(options, error, message):
     with pytest.raises(error, match=message):
         step(Transformer(depth=1), **options)
+
+
+def test_weights_outside_the_model_get_no_fake_gradient():
+    teacher = nn.Linear(1, 1)
+
+    def loss_fn(output, _):
+        return teacher(output.mean().view(1))
+
+    with pytest.raises(RuntimeError, match="freeze that, or make it a part of the model"):
+        step(Transformer(depth=1), loss_fn=loss_fn)
+    assert teacher.weight.grad is None and teacher.bias.grad is None
+    teacher.requires_grad_(False)
+    step(Transformer(depth=1), loss_fn=loss_fn)

@@ -57,6 +57,9 @@ def measure_step(
     counter = StepCounter(meter, meter.counts, lambda: at_backward.append(ledger.live))
     with blaming(), meter, ReadGuard(ledger):
         optimizer = training.optimizer_for(model)
+    updated = [x for group in optimizer.param_groups for x in group["params"]] if optimizer else []
+    if any(type(x) in (Tensor, nn.Parameter) and ledger.is_outside(x) for x in updated):
+        raise ValueError("train must make its optimizer from the parameters that it is given, and no others")
     for shortening in _few_microbatches(model), nullcontext():
         for weight in _parameters(model):
             weight.grad = None

@@ -68,6 +68,9 @@ class Ledger:
         """None for a tensor from outside the simulation."""
         return self._allocations.get(id(tensor.untyped_storage()))
 
+    def is_outside(self, tensor: Tensor) -> bool:
+        return bool(tensor.numel()) and self.allocation_of(tensor) is None
+
     def is_fake(self, tensor: Tensor) -> bool:
         return (allocation := self.allocation_of(tensor)) is not None and allocation.fake
 

@@ -1,6 +1,7 @@
 """Running a model's operations on shapes, and counting their arithmetic and memory."""
 
 from collections import Counter
+from collections.abc import Iterable
 from functools import cache
 from typing import Any
 
@@ -57,6 +58,8 @@ class Meter(TorchDispatchMode):
             self.unread.difference_update(map(storage_id, operands(args, kwargs)))
         if not self.ledger.original_weights.isdisjoint(map(id, args)):
             raise RuntimeError("it reaches the original model, as through a global, and not only its copy")
+        if self.is_training and torch.is_grad_enabled() and func is not aten.detach.default:
+            self._refuse_outside_gradients(operands(args, kwargs))
         if is_composite(func) and not has_cpu_kernel(func):
             with self:
                 return decompose(func, args, kwargs)
@@ -77,6 +80,14 @@ class Meter(TorchDispatchMode):
         self.counts["flops"] += flops(func, args, kwargs, result) + expert_flops(func, args)
         self.ledger.note_peak(workspace(func, args, result))
         return result
+
+    def _refuse_outside_gradients(self, tensors: Iterable[Tensor]) -> None:
+        """The backward pass would leave fake gradients on the user's own tensors."""
+        if any(x.requires_grad and not x.is_meta and self.ledger.is_outside(x) for x in tensors):
+            raise RuntimeError(
+                "it uses a tensor that requires a gradient and is kept outside the model and its inputs, "
+                "such as a weight of the loss or of a teacher: freeze that, or make it a part of the model"
+            )
 
     def _run(self, op: OpOverload, args: Any, kwargs: dict[str, Any], tensors: list[Tensor]) -> Any:
         like, written = infer(op, args, kwargs), written_tensors(op, args, kwargs)
