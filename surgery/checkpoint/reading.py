@@ -55,11 +55,22 @@ def list_tensors(path: Path) -> dict[str, Stored]:
 
 def _checkpoint_in(folder: Path) -> Path:
     files = sorted(file for file in folder.iterdir() if not file.name.startswith("."))
-    indexes = [file for file in files if _INDEX.fullmatch(file.name)]
-    indexed = {file for index in indexes for file in _weight_map(index).values()}
+    indexes = {file: {*_weight_map(file).values()} for file in files if _INDEX.fullmatch(file.name)}
+    indexed = set[str]().union(*indexes.values())
     found = [*indexes, *(f for f in files if f.suffix.lower() == ".safetensors" and f.name not in indexed)]
     # Beside a checkpoint, shards that no index lists are those of a save that was killed.
-    found = [file for file in found if not re.search(f"{SHARD_SUFFIX}$", file.name)] or found
+    shards = [file for file in found if re.search(f"{SHARD_SUFFIX}$", file.name)]
+    if len(shards) == len(found) > 1:
+        raise FileNotFoundError(f"{folder} has shards such as {shards[0].name}, but not their index")
+    found = [file for file in found if file not in shards] or found
+    # save_pretrained leaves the index of the shards that it has replaced by one file.
+    stale = [
+        index
+        for index, names in indexes.items()
+        if index.with_name(index.name.replace(".index", "").removesuffix(".json")) in found
+        and not any((folder / name).exists() for name in names)
+    ]
+    found = [file for file in found if file not in stale]
     if not found:
         raise FileNotFoundError(f"{folder} has no *.safetensors file, and no other format is read")
     if len(found) > 1:

@@ -1,8 +1,10 @@
 """Saving ordinary safetensors files from weights that no rank holds all of."""
 
+import os
 import re
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,10 +20,10 @@ from surgery.comm.failure import failing_together
 from surgery.comm.group import Group
 from surgery.sharding.tensor import full_tensor
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) ?(?:([KMGT])(I?))?B")
+_SIZE = re.compile(r"(\d*\.?\d+)\s*(?:([KMGT])(I?))?B")
 
 
-def save_checkpoint(model: nn.Module, path: PathLike, *, max_shard_size: int | str | None = None) -> None:
+def save_checkpoint(model: nn.Module, path: PathLike, *, max_shard_size: float | str | None = None) -> None:
     """Write the weights of ``model`` as safetensors, which the untouched model loads.
 
     Every rank calls this, and each path is written by the first rank that names it. Split weights are
@@ -39,6 +41,8 @@ def save_checkpoint(model: nn.Module, path: PathLike, *, max_shard_size: int | s
         state, target = state_of(model), Path(path).expanduser().absolute()
         _check_savable(state)
         max_bytes = None if max_shard_size is None else _in_bytes(max_shard_size)
+        if max_bytes is None and os.fspath(path).endswith(("/", os.sep)):
+            raise IsADirectoryError(f"{path} names a folder: name a file, or give max_shard_size")
         convention = Convention(model) if max_bytes is None else Convention.of(model)
         # The widest dtypes come first, so that each tensor is aligned.
         conversions = sorted(convention.to_stored(state), key=lambda x: -state[x.keys[0]].element_size())
@@ -65,8 +69,9 @@ def save_checkpoint(model: nn.Module, path: PathLike, *, max_shard_size: int | s
                 pass
 
 
-def _in_bytes(size: int | str) -> int:
-    count = size if type(size) is int else 0
+def _in_bytes(size: float | str) -> int:
+    is_whole = isinstance(size, Real) and not isinstance(size, bool) and float(size).is_integer()
+    count = int(size) if is_whole else 0
     if isinstance(size, str) and (match := _SIZE.fullmatch(size.strip().upper())):
         number, prefix, binary = match.groups()
         count = int(float(number) * (1024 if binary else 1000) ** " KMGT".index(prefix or " "))

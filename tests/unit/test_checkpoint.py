@@ -189,7 +189,15 @@ def listing(folder):
 
 def test_shards_take_the_place_of_whatever_was_saved_before(tmp_path):
     (tmp_path / "model.fp16.safetensors.txt").write_text("not ours")
-    for size, count in [("16KB", 3), ("16KiB", 3), (9000, 5), ("1 gb", 0), ("0.016MB", 3)]:
+    for size, count in [
+        ("16KB", 3),
+        ("16KiB", 3),
+        (9000, 5),
+        ("1 gb", 0),
+        (9e3, 5),
+        (".5  GB", 0),
+        ("0.016MB", 3),
+    ]:
         save_checkpoint(reference := Model(), tmp_path, max_shard_size=size)
         shards = [f"model-{number:05}-of-{count:05}.safetensors" for number in range(1, count + 1)]
         entry = "model.safetensors.index.json" if count else "model.safetensors"
@@ -199,6 +207,8 @@ def test_shards_take_the_place_of_whatever_was_saved_before(tmp_path):
     for size in 0, -1, True, 1.5, "5", "GB", "5Gbit", "0MB":
         with pytest.raises(ValueError, match="max_shard_size must be"):
             save_checkpoint(reference, tmp_path, max_shard_size=size)
+    with pytest.raises(IsADirectoryError, match="give max_shard_size"):
+        save_checkpoint(reference, f"{tmp_path}/new/")
     with pytest.raises(NotADirectoryError, match="is a file"):
         save_checkpoint(reference, tmp_path / entry, max_shard_size=1)
 
@@ -302,3 +312,17 @@ def test_a_part_of_a_converted_tensor_is_read_from_parts_of_the_files(trial, tmp
             source.fill([(part := torch.empty_like(expected[box]), box)])
         assert part.equal(expected[box]) and source.shape == expected.shape
         assert attempt % 2 or sum(sizes) == part.nbytes
+
+
+def test_shards_without_their_index_and_an_index_that_save_pretrained_leaves(tmp_path):
+    save_checkpoint(Model(), tmp_path, max_shard_size=16000)
+    index = (tmp_path / "model.safetensors.index.json").rename(tmp_path / "aside")
+    with pytest.raises(FileNotFoundError, match="but not their index"):
+        load(empty_model(), tmp_path)
+    index.rename(tmp_path / "model.safetensors.index.json")
+    save_checkpoint(new := Model(), tmp_path / "model.safetensors")
+    with pytest.raises(ValueError, match="several checkpoints"):
+        load(empty_model(), tmp_path)
+    for shard in tmp_path.glob("model-*"):
+        shard.unlink()
+    assert_state(load(empty_model(), tmp_path).state_dict(), new.state_dict())
