@@ -11,6 +11,7 @@ import torch
 from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 
+from surgery._files import replacing
 from surgery._reducers import no_sync
 from surgery._tree import find
 from surgery.checkpoint import load_checkpoint, save_checkpoint
@@ -32,7 +33,7 @@ from surgery.training.state import (
 )
 
 #: What a checkpoint has for each replica, and the seeds and epochs of the loaders.
-_PROGRESS_FILE = "replicas.pt"
+PROGRESS_FILE = "replicas.pt"
 _OTHER_ENGINES = {
     "DEEPSPEED": "DeepSpeed",
     "FSDP": "the FSDP plugin",
@@ -98,6 +99,7 @@ class ReplicaAccelerator(accelerate.Accelerator):
     across: Group
     #: If set, ``backward`` takes it in place of the loader's weight.
     loss_weight: Tensor | None = None
+    backward_passes = 0
     flag_tensor: Tensor | None
     _has_counted = False
 
@@ -209,6 +211,7 @@ class ReplicaAccelerator(accelerate.Accelerator):
         if loader is not None:
             loader.unused = 0
         self._has_counted = False
+        self.backward_passes += 1
         super().backward(loss if weight is None else weighted(loss, weight), **kwargs)
 
     @overrides
@@ -275,9 +278,15 @@ class ReplicaAccelerator(accelerate.Accelerator):
     @overrides
     def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
         is_split = any(map(has_split_weights, self._models))
-        self.check_shared_folder(is_split and self.project_configuration.save_on_each_node)
+        on_each_node = self.project_configuration.save_on_each_node
+        self.check_shared_folder(is_split and on_each_node)
+
+        def begin(models: Any, weights: Any, name: str) -> None:
+            """The folder may hold an earlier checkpoint, which is about to be mixed with this one."""
+            self._write_progress(Path(name), on_each_node, {"is_partial": True})
+
         hidden = assigned(self, _models=[], _optimizers=[]) if is_split else nullcontext()
-        with hidden, failing_together(Group.world()):
+        with hidden, self.register_save_state_pre_hook(begin), failing_together(Group.world()):
             folder = Path(super().save_state(output_dir, *args, **kwargs))
         for number, model in enumerate(self._models if is_split else ()):
             save_checkpoint(self._bare(model), folder / f"model_{number}", max_shard_size="10GB")
@@ -285,7 +294,7 @@ class ReplicaAccelerator(accelerate.Accelerator):
             save_optimizer(optimizer, folder / f"optimizer_{number}")
         loaders = [loader.state_dict() for loader in self._dataloaders]
         progress = {"step": self.step, "loaders": loaders, "repeats": [x.repeats for x in self._schedulers]}
-        self.save_progress(folder, self.project_configuration.save_on_each_node, **progress)
+        self.save_progress(folder, on_each_node, is_split=is_split, **progress)
         return folder
 
     @overrides
@@ -295,8 +304,8 @@ class ReplicaAccelerator(accelerate.Accelerator):
         def take_over(models: list[nn.Module], name: str) -> None:
             """accelerate finds the folder, and then loads the models and optimizers that this leaves it."""
             folders.append(folder := Path(name))
-            self._check_schedules(folder)
-            if (folder / "model_0").is_dir():
+            self._check_progress(folder, progress := _progress_in(folder))
+            if progress.get("is_split"):
                 sources.extend(folder / f"model_{number}" for number in range(len(models)))
                 self._optimizers.clear()
             elif any(map(has_split_weights, models)) and (folder / "model.safetensors").exists():
@@ -312,17 +321,20 @@ class ReplicaAccelerator(accelerate.Accelerator):
         (folder,) = folders
         for model, source in zip(self._models, sources):
             load_checkpoint(self._bare(model), source)
-        for number, optimizer in enumerate(self._optimizers if (folder / "model_0").is_dir() else ()):
+        progress = self.read_progress(folder)
+        for number, optimizer in enumerate(self._optimizers if progress.get("is_split") else ()):
             load_optimizer(optimizer, folder / f"optimizer_{number}")
-        if progress := self.read_progress(folder):
+        if progress:
             self.restore_rng(progress)
             self.step = progress["step"]
             for loader, state in zip(self._dataloaders, progress["loaders"]):
                 # Unless the loader is stateful, the loop skips the batches itself.
                 loader.load_state_dict(state if loader.use_stateful_dataloader else {**state, "samples": 0})
 
-    def _check_schedules(self, folder: Path) -> None:
-        for scheduler, before in zip(self._schedulers, _progress_in(folder).get("repeats", ())):
+    def _check_progress(self, folder: Path, progress: dict[str, Any]) -> None:
+        if progress.get("is_partial"):
+            raise ValueError(f"save_state did not finish writing {folder}: load an earlier checkpoint")
+        for scheduler, before in zip(self._schedulers, progress.get("repeats", ())):
             if scheduler.repeats != before:
                 raise ValueError(
                     f"a prepared scheduler steps once for each replica, which was {before} times and is "
@@ -333,9 +345,13 @@ class ReplicaAccelerator(accelerate.Accelerator):
     def save_progress(self, folder: Path, on_each_node: bool, **more: Any) -> None:
         """Write each replica's RNG state, and ``more``. Every rank calls this, and waits for the file."""
         states = gather_objects(rng_state(self.device), self.across)
+        self._write_progress(folder, on_each_node, {"rng": states, **more})
+
+    def _write_progress(self, folder: Path, on_each_node: bool, progress: dict[str, Any]) -> None:
         with failing_together(Group.world()):
             if self.is_local_main_process if on_each_node else self.is_main_process:
-                torch.save({"rng": states, **more}, folder / _PROGRESS_FILE)
+                with replacing(folder / PROGRESS_FILE) as file:
+                    torch.save(progress, file)
 
     def read_progress(self, folder: Path) -> dict[str, Any]:
         """It is empty for a checkpoint that was saved without ``prepare``."""
@@ -361,7 +377,7 @@ def weighted(loss: Tensor, weight: Tensor) -> Tensor:
 
 
 def _progress_in(folder: Path) -> dict[str, Any]:
-    path = folder / _PROGRESS_FILE
+    path = folder / PROGRESS_FILE
     return dict(torch.load(path, weights_only=True)) if path.exists() else {}
 
 

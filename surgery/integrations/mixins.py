@@ -22,10 +22,13 @@ def missing_methods(mixin: type) -> list[str]:
     return [name for name in marked if not hasattr(mixin.__base__, name)]
 
 
-def mix_in(instance: Any, mixin: type) -> None:
-    """``mixin`` goes before the instance's own class, which keeps its name."""
+def mix_in(instance: Any, mixin: type, behind: type | None = None) -> None:
+    """``mixin`` goes before the instance's own class, which keeps its name.
+
+    ``behind`` goes between that class and the library's, so a subclass's ``super()`` reaches it.
+    """
     if not isinstance(instance, mixin):
-        instance.__class__ = _mixed(mixin, type(instance))  # type: ignore[arg-type]
+        instance.__class__ = _mixed(mixin, type(instance), behind)  # type: ignore[arg-type]
 
 
 @contextmanager
@@ -43,5 +46,6 @@ def assigned(instance: Any, **attributes: Any) -> Iterator[None]:
 
 
 @cache
-def _mixed(mixin: type, cls: type) -> type:
-    return type(cls.__name__, (mixin, cls), {"__module__": cls.__module__})
+def _mixed(mixin: type, cls: type, behind: type | None) -> type:
+    bases = (cls,) if behind is None else (behind,) if issubclass(behind, cls) else (cls, behind)
+    return type(cls.__name__, (mixin, *bases), {"__module__": cls.__module__})

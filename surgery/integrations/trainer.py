@@ -8,29 +8,27 @@ That is right for both kinds.
 
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.trainer import SCHEDULER_NAME, TRAINER_STATE_NAME, TRAINING_ARGS_NAME
 from transformers.trainer_pt_utils import LengthGroupedSampler
 
-from surgery.checkpoint import load_checkpoint, save_checkpoint
 from surgery.comm.collectives import all_reduce
 from surgery.comm.comparison import check_equal
 from surgery.comm.failure import failing_together
 from surgery.comm.group import Group
+from surgery.comm.host import gather_numbers
 from surgery.integrations.accelerator import ReplicaAccelerator, adopt_accelerator, weighted
 from surgery.integrations.mixins import assigned, missing_methods, mix_in, overrides
-from surgery.sharding.tensor import full_tensor
-from surgery.training.state import has_split_weights, load_optimizer, save_optimizer
+from surgery.integrations.trainer_checkpoints import CheckpointingTrainer
+from surgery.training.replicas import local_batch_step
+from surgery.training.state import has_split_weights
 
-_OPTIMIZER_FOLDER = "optimizer"
-_IGNORED_LABEL = -100
+#: What a callback can ask for.
+_REQUESTS = "should_training_stop", "should_epoch_stop", "should_save", "should_evaluate", "should_log"
 #: By argument, why it must be off.
 _REFUSED = {
     "deepspeed": "it would split the model too, and shard_weights splits the weights",
@@ -57,15 +55,14 @@ def adopt_trainer(trainer: Any) -> None:
         _check_trainer(trainer)
     check_equal({name: repr(getattr(args, name)) for name in _SAME_ON_ALL_RANKS}, world.ranks)
     adopt_accelerator(trainer.accelerator, trainer.model)
-    mix_in(trainer, ReplicaTrainer)
+    mix_in(trainer, ReplicaTrainer, behind=CheckpointingTrainer)
     args.average_tokens_across_devices = False  # or the Trainer would count and scale by rank
-    gather = trainer.accelerator.gather_for_metrics
-    trainer.gather_function = partial(gather, use_gather_object=args.eval_use_gather_object)
+    trainer.gather_function = trainer._gather_for_metrics
 
 
 def _check_trainer(trainer: Any) -> None:
     args = trainer.args
-    if missing := missing_methods(ReplicaTrainer):
+    if missing := missing_methods(ReplicaTrainer) + missing_methods(CheckpointingTrainer):
         raise RuntimeError(
             f"transformers {transformers.__version__} is not supported: it has no {missing[0]}"
         )
@@ -84,6 +81,12 @@ def _check_trainer(trainer: Any) -> None:
         )
     if args.train_sampling_strategy == "batch_rebalance":
         raise ValueError("batch_rebalance deals out the samples by rank: use group_by_length")
+    step, has_inputs = local_batch_step(trainer.model), "inputs" in args.include_for_metrics
+    if args.batch_eval_metrics and has_inputs and step and step.mesh.sizes.get("data", 1) > 1:
+        raise ValueError(
+            "with batch_eval_metrics, compute_metrics would get only one replica's inputs: "
+            'turn that off, or take "inputs" out of include_for_metrics'
+        )
     ReplicaAccelerator.check_shared_folder(args.save_on_each_node and has_split_weights(trainer.model))
 
 
@@ -117,6 +120,18 @@ class ReplicaTrainer(transformers.Trainer):
         return sampler
 
     @overrides
+    def get_train_dataloader(self, *args: Any, **kwargs: Any) -> Any:
+        return self._check_divided(super().get_train_dataloader(*args, **kwargs))
+
+    def _check_divided(self, loader: Any) -> Any:
+        if self.accelerator.num_processes > 1 and not getattr(loader, "_is_accelerate_prepared", False):
+            raise TypeError(
+                f"the Trainer's {type(loader).__name__} is not divided among the replicas. Make the "
+                "DataLoader that one process would use, and return self.accelerator.prepare(loader)"
+            )
+        return loader
+
+    @overrides
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return self.accelerator.skip_first_batches(dataloader, num_batches)
 
@@ -141,9 +156,14 @@ class ReplicaTrainer(transformers.Trainer):
         count, across = super()._get_num_items_in_batch, self.accelerator.across
         if across.size == 1 or not batch_samples:
             return count(batch_samples, device)
-        items = [count([batch], device) for batch in batch_samples]
+        items = sizes = [count([batch], device) for batch in batch_samples]
+        if items[0] is None:  # the model takes a mean, over the labels that the Trainer would have counted
+            with assigned(self, model_accepts_loss_kwargs=True):
+                sizes = [
+                    transformers.Trainer._get_num_items_in_batch(self, [x], device) for x in batch_samples
+                ]
         samples = self._samples or [None] * len(items)
-        own = torch.stack([_size_of(*each, device) for each in zip(batch_samples, items, samples)])
+        own = torch.stack([_size_of(*each, device) for each in zip(sizes, samples)])
         totals = all_reduce(own, across)
         weights = torch.where(totals > 0, own * across.size / totals, 1)
         self._pending = deque(zip(weights, (number != 0 for number in samples)))
@@ -154,17 +174,32 @@ class ReplicaTrainer(transformers.Trainer):
         if not self._pending:
             return super().training_step(model, inputs, num_items_in_batch)
         weight, self._is_own_batch = self._pending.popleft()
+        before = self.accelerator.backward_passes
         with assigned(self.accelerator, loss_weight=weight):
-            return weighted(super().training_step(model, inputs, _scaled(num_items_in_batch, weight)), weight)
+            loss = super().training_step(model, inputs, _scaled(num_items_in_batch, weight))
+        if self.accelerator.backward_passes == before:
+            raise RuntimeError(
+                "training_step must call self.accelerator.backward(loss) in place of loss.backward(), "
+                "so that each replica's loss counts by its share of the batch"
+            )
+        return weighted(loss, weight)
 
     @overrides
     def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
         """It repeats a batch's loss for each sample, and under ``split_batches`` a replica has only some."""
+        self._check_divided(dataloader)
         size = getattr(dataloader, "batch_size", None) or self.args.per_device_eval_batch_size
         if self.gather_function == self.accelerator.gather:  # as a Seq2SeqTrainer sets it
             self.gather_function = self._gather_without_repeats
+        elif self.gather_function == self.accelerator.gather_for_metrics:  # as each evaluation leaves it
+            self.gather_function = self._gather_for_metrics
         with assigned(self.args, per_device_eval_batch_size=size):
             return super().evaluation_loop(dataloader, *args, **kwargs)
+
+    def _gather_for_metrics(self, values: Any) -> Any:
+        """Tensors stay tensors, as in one process. As objects, the Trainer would keep only some rows."""
+        as_objects = self.args.eval_use_gather_object and isinstance(values, list)
+        return self.accelerator.gather_for_metrics(values, use_gather_object=as_objects)
 
     def _gather_without_repeats(self, tensors: Any) -> Any:
         """What ``gather`` gives one process: a whole batch's worth of losses, and each sample once."""
@@ -199,25 +234,19 @@ class ReplicaTrainer(transformers.Trainer):
         return float(super().floating_point_ops(inputs) * self._is_own_batch / ranks)
 
     @overrides
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        world = Group.world()
-        if resume_from_checkpoint is True:
-            with failing_together(world):
-                resume_from_checkpoint = _last_complete_checkpoint(Path(self.args.output_dir))
-        if resume_from_checkpoint:
-            resume_from_checkpoint = str(resume_from_checkpoint)
-            check_equal({"the checkpoint": Path(resume_from_checkpoint).name}, world.ranks)
-            self._check_batch_size(self.accelerator.read_progress(Path(resume_from_checkpoint)))
-        return super().train(resume_from_checkpoint, *args, **kwargs)
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """A callback that watches the clock or a file asks on some ranks only."""
+        is_asked = self._agree_on_control()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        if is_asked:  # so the callbacks have run again
+            self._agree_on_control()
 
-    def _check_batch_size(self, progress: dict[str, Any]) -> None:
-        now = self.get_total_train_batch_size(self.args)
-        if (before := progress.get("global_batch", now)) != now and not self.args.ignore_data_skip:
-            raise ValueError(
-                f"the checkpoint's steps took {before} samples, but with {self.accelerator.num_processes} "
-                f"replicas they take {now}, so the run would skip or repeat samples. Change "
-                "per_device_train_batch_size or gradient_accumulation_steps, or set ignore_data_skip=True"
-            )
+    def _agree_on_control(self) -> bool:
+        """What any rank asks for, all do. Returns whether there is anything."""
+        asked = gather_numbers([bool(getattr(self.control, name)) for name in _REQUESTS], Group.world())
+        for name, flags in zip(_REQUESTS, zip(*asked)):
+            setattr(self.control, name, any(flags))
+        return any(map(any, asked))
 
     @overrides
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
@@ -225,100 +254,23 @@ class ReplicaTrainer(transformers.Trainer):
             super()._save_checkpoint(*args, **kwargs)
 
     @overrides
-    def _save(self, output_dir: Any = None, state_dict: Any = None) -> None:
-        model, folder = self.model, Path(output_dir or self.args.output_dir)
-        if state_dict is not None or not has_split_weights(model):
-            with failing_together(Group.world()):
-                super()._save(output_dir, state_dict)
-        elif _is_adapted(model):
-            adapters = {name: full_tensor(weight.detach()).cpu() for name, weight in _adapter_weights(model)}
-            self._save(output_dir, adapters)
-        else:
-            save_checkpoint(model, folder, max_shard_size="5GB")
-            with failing_together(Group.world()):
-                if self.args.should_save:
-                    processor = self.processing_class or getattr(self.data_collator, "tokenizer", None)
-                    if processor is not None:
-                        processor.save_pretrained(folder)
-                    torch.save(self.args, folder / TRAINING_ARGS_NAME)
-
-    @overrides
-    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if is_split := has_split_weights(self.model):
-            save_optimizer(self.optimizer, Path(output_dir, _OPTIMIZER_FOLDER))
+    def _save(self, *args: Any, **kwargs: Any) -> None:
         with failing_together(Group.world()):
-            if not is_split:
-                super()._save_optimizer_and_scheduler(output_dir)
-            elif self.args.should_save:
-                torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
+            super()._save(*args, **kwargs)
 
     @overrides
-    def _save_rng_state(self, output_dir: str) -> None:
-        batch = self.get_total_train_batch_size(self.args)
-        self.accelerator.save_progress(Path(output_dir), self.args.save_on_each_node, global_batch=batch)
-
-    @overrides
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
-        if _is_adapted(self.model):
-            with failing_together(Group.world()):
-                super()._load_from_checkpoint(resume_from_checkpoint, model)
-        else:
-            load_checkpoint(self.model, resume_from_checkpoint)
-
-    @overrides
-    def _load_best_model(self) -> None:
-        self._load_from_checkpoint(self.state.best_model_checkpoint)
-
-    @overrides
-    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None or not (folder := Path(checkpoint, _OPTIMIZER_FOLDER)).is_dir():
-            super()._load_optimizer_and_scheduler(checkpoint)
-        else:
-            load_optimizer(self.optimizer, folder)
-            self.lr_scheduler.load_state_dict(torch.load(Path(checkpoint, SCHEDULER_NAME), weights_only=True))
-
-    @overrides
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        if checkpoint is not None and (progress := self.accelerator.read_progress(Path(checkpoint))):
-            self.accelerator.restore_rng(progress)
-        else:
-            super()._load_rng_state(checkpoint)
+    def _save_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> None:
+        with failing_together(Group.world()):
+            super()._save_optimizer_and_scheduler(*args, **kwargs)
 
 
-def _size_of(batch: Any, items: Any, samples: int | None, device: torch.device) -> Tensor:
-    """What this replica's loss is a sum or a mean over: its labels, or else its samples."""
-    labels = batch.get("labels") if isinstance(batch, Mapping) else None
-    if items is None and isinstance(labels, Tensor):
-        items = labels.ne(_IGNORED_LABEL).sum()
+def _size_of(items: Any, samples: int | None, device: torch.device) -> Tensor:
+    """What this replica's loss is a sum or a mean over: its items, or else its samples."""
     if isinstance(items, Tensor) and samples != 0:
-        return items.to(device, torch.int64)
-    return torch.full((), 1 if samples is None else samples, dtype=torch.int64, device=device)
+        return items.to(device, torch.float32).reshape(())
+    size = samples if items is None or samples == 0 else items
+    return torch.full((), 1 if size is None else size, dtype=torch.float32, device=device)
 
 
 def _scaled(items: Tensor | None, weight: Tensor) -> Tensor | None:
     return None if items is None else items * torch.where(weight > 0, weight, 1)
-
-
-def _last_complete_checkpoint(folder: Path) -> Path:
-    """The state is written last, so a job that was killed while saving has left none."""
-    states = folder.glob(f"checkpoint-*/{TRAINER_STATE_NAME}")
-    steps = {int(step): x.parent for x in states if (step := x.parent.name.partition("-")[2]).isdecimal()}
-    if not steps:
-        raise ValueError(f"there is no complete checkpoint in {folder}")
-    return steps[max(steps)]
-
-
-def _is_adapted(model: nn.Module) -> bool:
-    """Whether its checkpoints hold only PEFT's adapters."""
-    return bool(getattr(model, "peft_config", None))
-
-
-def _adapter_weights(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    """PEFT puts an adapter's name in the paths of its weights."""
-    adapters = {*model.peft_config}  # type: ignore[misc]
-    trained = {
-        name for name, weight in model.named_parameters(remove_duplicate=False) if weight.requires_grad
-    }
-    for name, weight in model.state_dict().items():
-        if name in trained or not adapters.isdisjoint(name.split(".")):
-            yield name, weight

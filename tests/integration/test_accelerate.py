@@ -1,5 +1,7 @@
 """``prepare(accelerator)`` on several ranks, against a plain ``Accelerator`` with the global batch."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -79,6 +81,25 @@ def test_a_loop_equals_one_process_and_resumes_on_other_ranks(pool, tmp_path):
         assert_same_on(pool, 3, expected, tmp_path, ["tensor_parallel"], resume=True)
     assert_same_on(pool, 2, expected, tmp_path, [LOCAL, "shard_weights"], batch=2, resume=True)
     assert_same_on(pool, 3, expected, tmp_path / "alone", ["tensor_parallel"], resume=True)
+
+
+@pytest.mark.ranks(2)
+def test_a_state_is_saved_over_that_of_other_passes_and_a_save_fails(tmp_path):
+    for seed, name in enumerate(["shard_weights", "ulysses", "shard_weights"]):
+        with fresh_accelerate():
+            torch.manual_seed(seed)
+            model = apply_passes(Stack(2, dim=8, heads=2), [name])
+            accelerator, expected = prepare(Accelerator(cpu=True), model), weights_of(model)
+            accelerator.prepare(model, torch.optim.AdamW(model.parameters()))
+            accelerator.save_state(tmp_path)
+            accelerator.load_state(tmp_path)
+            assert_same_weights(weights_of(model), expected, 0)
+            if seed == 2:
+                failing = mock.patch("torch.distributed.checkpoint.save", side_effect=OSError("no space"))
+                with failing, pytest.raises(OSError, match="no space"):
+                    accelerator.save_state(tmp_path)
+                with pytest.raises(ValueError, match="did not finish"):
+                    accelerator.load_state(tmp_path)
 
 
 def test_a_stream_whose_batches_are_split(pool, tmp_path):

@@ -65,12 +65,12 @@ def accuracy(predicted):
     return {"accuracy": right.mean(), "samples": len(labels), "labels": labels[labels != -100].sum()}
 
 
-def make_trainer(model, folder, batch=4, data=None, **options):
+def make_trainer(model, folder, batch=4, data=None, kind=Trainer, callbacks=None, **options):
     sizes = {"per_device_train_batch_size": batch, "per_device_eval_batch_size": batch}
     backend = {"ddp_backend": "gloo"} if dist.is_initialized() else {}
     args = TrainingArguments(str(folder), **DEFAULTS | sizes | backend | options)
     data = texts(13) if data is None else data
-    trainer = Trainer(model, args, padded, data, texts(9, seed=1), compute_metrics=accuracy)
+    trainer = kind(model, args, padded, data, texts(9, seed=1), compute_metrics=accuracy, callbacks=callbacks)
     trainer.remove_callback(transformers.PrinterCallback)
     return trainer
 
