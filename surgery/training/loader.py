@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from surgery._rng import set_state, state_of
 from surgery.comm.comparison import check_equal
 from surgery.comm.failure import failing_together
 from surgery.comm.group import Group
 from surgery.comm.host import gather_text
 from surgery.training.batches import Batching, Epoch, Order, Samples, Source, Stream
+from surgery.training.gathering import gather_objects
 from surgery.training.replicas import Replica
-from surgery.training.seeding import seed_from
+from surgery.training.seeding import generators_in, seed_from
 
 _KEPT_OPTIONS = (
     "num_workers",
@@ -67,6 +69,7 @@ class ReplicaLoader:
 
         length, size = self._length(), self._batching.size
         check_equal({"the loader": f"{length} items, global batches of {size}"}, world.ranks)
+        _share_generators(self.dataset if self._is_stream else self._sampler, world)
         if size:
             last = length % size if length and not loader.drop_last else 0
             for samples in size, last:
@@ -86,7 +89,7 @@ class ReplicaLoader:
         return self.sizes[self.replica.index] * self.replica.count / sum(self.sizes)
 
     def set_epoch(self, epoch: int) -> None:
-        if epoch != self.epoch:
+        if epoch != self.epoch or self.at_end:
             self._epoch.number, self._position, self._is_resumed, self.at_end = epoch, 0, False, False
 
     def state_dict(self) -> dict[str, int]:
@@ -112,6 +115,8 @@ class ReplicaLoader:
 
     def _batches(self, skipped: int = 0) -> Iterator[Any]:
         """One epoch, less its first ``skipped`` batches."""
+        if self.at_end:  # the last batch was taken, and nothing asked for after it
+            self.set_epoch(self.epoch + 1)
         start = self._position if self._is_resumed else 0
         if self._batching.size and not self._is_stream:  # then they need not be loaded
             start, skipped = start + skipped * self._batching.size, 0
@@ -192,6 +197,15 @@ def _batching(loader: DataLoader[Any], replica: Replica, per_replica: bool) -> B
     return Batching(
         replica, size and size * (replica.count if per_replica else 1), loader.drop_last, per_replica
     )
+
+
+def _share_generators(owner: Any, world: Group) -> None:
+    """Those that decide the order of the samples get the states that they have on the first rank."""
+    held = generators_in(owner)
+    check_equal({"the loader's own generators": str([type(each).__name__ for each in held])}, world.ranks)
+    if held:
+        for generator, state in zip(held, gather_objects([*map(state_of, held)], world)[0]):
+            set_state(generator, state)
 
 
 def _only_item(convert: Callable[[Any], Any], items: list[Any]) -> Any:

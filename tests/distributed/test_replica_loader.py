@@ -190,3 +190,28 @@ def test_what_would_not_give_the_global_batch_is_refused_on_all_ranks():
             ReplicaLoader(loader, model)
     with pytest.raises(ValueError, match="can't share a batch of 1"):
         list(ReplicaLoader(DataLoader(NoisyStream(5), 2), model))
+
+
+class Shuffled(IterableDataset):
+    """As a sampler or a stream, with a generator that nobody has seeded."""
+
+    def __init__(self):
+        self.chance = np.random.default_rng()
+
+    def __iter__(self):
+        return iter(self.chance.permutation(12).tolist())
+
+
+@pytest.mark.ranks(2)
+def test_an_order_that_comes_from_a_generator_of_its_own():
+    for plain in DataLoader(range(12), 4, sampler=Shuffled()), DataLoader(Shuffled(), 4):
+        batches = global_batches(ReplicaLoader(plain, model_with(2)))
+        assert sorted(int(index) for batch in batches for index in batch) == [*range(12)]
+
+
+@pytest.mark.ranks(2)
+def test_a_loop_that_takes_exactly_the_batches_of_an_epoch_moves_on():
+    counted, whole = (ReplicaLoader(DataLoader(range(12), 4, True), model_with(2), seed=1) for _ in range(2))
+    for _ in range(3):
+        taken = [batch.tolist() for _, batch in zip(range(len(counted)), counted)]
+        assert taken == [batch.tolist() for batch in whole]
