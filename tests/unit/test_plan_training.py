@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from plan_models import Block, Transformer
+from support.chunk_tokens import CHUNKED, Tiny, batch, flat_loss
 from support.plan import FAST_LINKS
 from torch import nn
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
@@ -223,3 +224,15 @@ def test_weights_outside_the_model_get_no_fake_gradient():
     assert teacher.weight.grad is None and teacher.bias.grad is None
     teacher.requires_grad_(False)
     step(Transformer(depth=1), loss_fn=loss_fn)
+
+
+@pytest.mark.parametrize("other", ["ulysses", "tensor_parallel"])
+def test_a_loss_of_deferred_logits_outside_the_model(other):
+    ids, labels = batch(length=12)
+    options = {
+        "train": True,
+        "loss_fn": lambda output, target: flat_loss(output[1], target),
+        "target": labels,
+    }
+    whole, chunked = (plan(Tiny(), [other, *more], ids, 2, **options).ranks[0] for more in ([], [CHUNKED]))
+    assert chunked.saved_activation_bytes < whole.saved_activation_bytes

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from surgery._torch import base_of, storage_id, write_count
 from surgery._torch.watching import assert_without_waiting
+from surgery.comm.simulation import has_values
 from surgery.sharding.fully_sharded import call_with_gathered_weights, is_shared_by_replicas
 from surgery.sharding.subclass import DistributedTensor, ShardedTensor, layouts_of
 from surgery.sharding.tensor import full_tensor
@@ -50,12 +51,13 @@ class Leaf:
             False
         ):
             self._watch(call_with_gathered_weights(lambda x: x, (x,), {}) if is_shared else full_tensor(x))
+            self.is_weight = False
 
     def has_changed(self, may_wait: bool) -> bool:
         """Unless it may wait for the device, other values fail an assertion there."""
         if _stamp(self.tensor) != self._stamp:
             return True
-        if may_wait:
+        if may_wait and has_values():
             return not self._has_its_values()
         assert_without_waiting(self._has_its_values(), CHANGED)
         return False

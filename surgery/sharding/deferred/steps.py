@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from copy import copy
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
@@ -265,5 +266,5 @@ class _Builder:
             self.entries.append((None, ()))
             self.inputs.append(tensor)
             self.has_rows.append(leaf.has_rows)
-            self.weights += [leaf] if leaf.is_weight else []
+            self.weights += [copy(leaf)] if leaf.is_weight else []  # the leaf may yet be gathered
         return self._places[key]
