@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -13,28 +12,10 @@ from surgery.comm.world import position
 from surgery.mesh.mesh import spanned
 from surgery.passes._batch import has_replicas
 from surgery.pipeline.runner import Runner
-from surgery.rewrite.edits import Retype, Wrap
+from surgery.rewrite.edits import Attach, Retype, Wrap
 from surgery.rewrite.history import Step, all_steps, own_steps
 from surgery.sharding.region import Boundary
 from surgery.tiling.runner import TileRunner
-
-
-@dataclass(eq=False)
-class SetCallers:
-    """The edit that tells the consistency checks on the methods of ``owner`` whom to include."""
-
-    owner: Any
-    callers: dict[str, Callers]
-    _earlier: dict[str, Callers] | None = None
-
-    def apply(self) -> None:
-        self._earlier = vars(self.owner).get(CALLERS)
-        vars(self.owner)[CALLERS] = (self._earlier or {}) | self.callers
-
-    def revert(self) -> None:
-        vars(self.owner).pop(CALLERS, None)
-        if self._earlier is not None:
-            vars(self.owner)[CALLERS] = self._earlier
 
 
 def record_callers(model: nn.Module, everyone: Ranks) -> None:
@@ -62,7 +43,7 @@ def record_callers(model: nn.Module, everyone: Ranks) -> None:
             if len(steps) > 1 and set(everyone).issuperset(ranks_along(axes)):
                 callers[name] = Callers(ranks_along(axes), ranks_along(axes - {"cfg"}))
         if callers:
-            (edit := SetCallers(owner, callers)).apply()
+            (edit := Attach(owner, CALLERS, vars(owner).get(CALLERS, {}) | callers)).apply()
             own_steps(model)[-1].edits.append(edit)
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
@@ -11,7 +10,7 @@ from surgery.comm.group import Channel, Group
 from surgery.comm.world import position
 from surgery.mesh.mesh import spanned
 from surgery.passes.reduce_gradients import ReduceGradientsPass
-from surgery.rewrite.edits import Wrap
+from surgery.rewrite.edits import Attach, Wrap
 from surgery.rewrite.history import all_steps, own_steps
 from surgery.sharding.blocks import Blocks
 from surgery.sharding.gradients.assignment import Groups, Options
@@ -21,23 +20,6 @@ from surgery.sharding.gradients.replicas import Replicas
 
 #: Ranks along these axes use the same weights on different data. Stages and tiles sum their own gradients.
 _AXES = frozenset({"data", "cfg", "depth", "height", "width", "ring", "ulysses", "tensor"})
-
-
-@dataclass(eq=False)
-class SetReducer:
-    """The edit that leaves a reducer with its model."""
-
-    reducer: Reducer
-    _earlier: Reducer | None = None
-
-    def apply(self) -> None:
-        self._earlier = reducer_of(self.reducer.model)
-        vars(self.reducer.model)[REDUCER] = self.reducer
-
-    def revert(self) -> None:
-        vars(self.reducer.model).pop(REDUCER, None)
-        if self._earlier is not None:
-            vars(self.reducer.model)[REDUCER] = self._earlier
 
 
 def add_reducer(model: nn.Module) -> None:
@@ -66,7 +48,7 @@ def add_reducer(model: nn.Module) -> None:
         within = groups(axes - {"data"}) if replicas else reducer.groups
         if within.whole.size > 1:
             reducer.stage = Reducer(model, within, options, blocks=None if replicas else blocks)
-    (edit := SetReducer(reducer)).apply()
+    (edit := Attach(model, REDUCER, reducer)).apply()
     steps[-1].edits.append(edit)
 
 

@@ -42,6 +42,25 @@ class NoChange:
 
 
 @dataclass(eq=False)
+class Attach:
+    """Leave a value with an object, in place of the one that an earlier pass may have left there."""
+
+    holder: Any
+    name: str
+    value: Any
+    _earlier: Any = None
+
+    def apply(self) -> None:
+        self._earlier = vars(self.holder).get(self.name)
+        vars(self.holder)[self.name] = self.value
+
+    def revert(self) -> None:
+        vars(self.holder).pop(self.name, None)
+        if self._earlier is not None:
+            vars(self.holder)[self.name] = self._earlier
+
+
+@dataclass(eq=False)
 class Replace:
     """Put ``new`` wherever ``old`` is in ``model``. It takes over the hooks and the train/eval mode."""
 

@@ -42,7 +42,16 @@ from surgery.sharding.fully_sharded import (
 from surgery.sharding.gradients.origins import origin_of
 from surgery.sharding.higher_order import call_higher_order
 from surgery.sharding.operators import call_operator, geometries, is_unsettled, needs_totals, with_arguments
-from surgery.sharding.plan import RULES, SUBSTITUTES, Call, Decomposition, Rule, substituted, with_rules
+from surgery.sharding.plan import (
+    RULES,
+    SUBSTITUTES,
+    Call,
+    Decomposition,
+    OpPlan,
+    Rule,
+    substituted,
+    with_rules,
+)
 from surgery.sharding.replica import ReplicaView
 from surgery.sharding.rules.held import held_normalize, held_pointwise
 from surgery.sharding.rules.pointwise import ELEMENTWISE, pointwise
@@ -212,10 +221,14 @@ def _plan_with_weight(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
     call = symbolic(func, args, kwargs, True, True)
     if call is None or call.leader.group.size == 1 or any(map(is_unsettled, call.tensors)):
         return None
-    call.out = infer(func, *geometries(call))
-    if not isinstance(call.out, Tensor) or not call.out.numel() or (plan := pointwise(call)) is None:
+    if (plan := _elementwise_plan(call)) is None:
         return None
     return runner_for(plan, call.context, nested=call.leader.group.level > 0, differentiable=True)
+
+
+def _elementwise_plan(call: Call) -> OpPlan | None:
+    call.out = infer(call.func, *geometries(call))
+    return pointwise(call) if isinstance(call.out, Tensor) and call.out.numel() else None
 
 
 def _is_plain_weight(x: Any) -> bool:
@@ -231,8 +244,7 @@ def _plan_without_autograd(
     if func in ELEMENTWISE:
         if (call := symbolic(func, args, kwargs, True, False)) is None:
             return with_arguments(_on_settled, func)
-        call.out = infer(func, *geometries(call))
-        if not isinstance(call.out, Tensor) or not call.out.numel() or (plan := pointwise(call)) is None:
+        if (plan := _elementwise_plan(call)) is None:
             return None
         if needs_totals(call, plan):
             return with_arguments(_on_settled, func)

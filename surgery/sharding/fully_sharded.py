@@ -183,7 +183,6 @@ class _Whole(torch.autograd.Function):
             later.add(ctx.origin.weight, grad, 1)
         elif grad is not None:
             grad = replica_mean(grad, layout.group, "weight {1} of block {0}".format(*ctx.place))
-            shard = from_shard(
-                full_tensor(local_shard(grad, layout)).clone(), ctx.spec
-            )  # no view of the whole
+            local = full_tensor(local_shard(grad, layout)).clone()  # a view would keep the whole gradient
+            shard = from_shard(local, ctx.spec)
         return shard, None, None

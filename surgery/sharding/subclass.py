@@ -43,6 +43,18 @@ class Proxy(Tensor):
         return self.__torch_function__(as_subclass, (type(self),), (self, cls))
 
 
+class Link(torch.autograd.Function):
+    """Gives a proxy's values its place in autograd's graph. They come in a list, so as to be no input."""
+
+    @staticmethod
+    def forward(ctx: Any, proxy: Tensor, values: list[Tensor]) -> Tensor:
+        return values[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad, None
+
+
 def as_subclass(tensor: Tensor, cls: type[Tensor]) -> Tensor:
     return tensor.as_subclass(cls)
 

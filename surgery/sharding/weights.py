@@ -86,14 +86,17 @@ def obstacle(weight: Tensor) -> str | None:
     return None
 
 
+def holding(part: Tensor, like: Tensor) -> Tensor:
+    """The tensor with the layouts of ``like`` of which this rank holds ``part``."""
+    if not isinstance(like, ShardedTensor):
+        return part
+    return from_shard(holding(part, like.local), like.spec.dense)
+
+
 def install(weight: Tensor, part: Tensor) -> None:
     """Make a plain or split weight hold ``part`` on this rank, whatever its device and dtype."""
-
-    def holding(x: Tensor) -> Tensor:
-        return from_shard(holding(x.local), x.spec.dense) if isinstance(x, ShardedTensor) else part
-
     with torch.inference_mode(False), torch.no_grad():
-        new = holding(weight).detach()
+        new = holding(part, weight).detach()
     _replace(weight, new, None)
 
 

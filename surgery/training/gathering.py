@@ -1,6 +1,5 @@
 """Joining what the replicas have computed. Each counts once, however many ranks it has."""
 
-import json
 import pickle
 from itertools import accumulate, pairwise
 from typing import Any
@@ -10,8 +9,9 @@ from torch import Tensor
 
 from surgery._names import by_ranks
 from surgery.comm.collectives import fetch
+from surgery.comm.failure import gather_json
 from surgery.comm.group import Group
-from surgery.comm.host import Topic, gather_bytes, gather_text
+from surgery.comm.host import Topic, gather_bytes
 from surgery.sharding.tensor import full_tensor
 
 
@@ -20,7 +20,7 @@ def gather_rows(tensor: Tensor, group: Group) -> Tensor:
     tensor = torch.atleast_1d(full_tensor(tensor.detach()))
     if group.size == 1:
         return tensor
-    offers = list(map(json.loads, gather_text(json.dumps([str(tensor.dtype), tensor.shape]), group)))
+    offers = gather_json([str(tensor.dtype), tensor.shape], group)
     if len({(dtype, *shape[1:]) for dtype, shape in offers}) > 1:
         lines = by_ranks(zip(group.ranks, (f"{dtype}{shape}" for dtype, shape in offers)))
         raise ValueError("\n  ".join(["the replicas' tensors can't be joined, so pad them first:", *lines]))

@@ -5,6 +5,7 @@ from typing import Any
 
 from surgery.comm.group import Group
 from surgery.comm.host import gather_numbers
+from surgery.passes._batch import has_replicas
 from surgery.rewrite.history import Step, all_steps
 
 LOCAL_BATCHES = '("data_parallel", {"batch": "local"})'
@@ -36,8 +37,7 @@ def spreading_steps(model: Any) -> list[Step]:
 
 def local_batch_step(model: Any) -> Step | None:
     """The ``data_parallel`` under which each replica passes a batch of its own."""
-    found = (step for step in spreading_steps(model) if getattr(step.applied, "batch", None) == "local")
-    return next(found, None)
+    return next((step for step in spreading_steps(model) if has_replicas([step.applied])), None)
 
 
 def _teammates(model: Any, world: Group) -> set[int]:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 
 from surgery._digest import digest
-from surgery._rng import is_generator
+from surgery._rng import RNG, is_generator
 from surgery._tree import ATOMS, contents
 
 T = TypeVar("T")
@@ -41,15 +41,12 @@ def reseed(*key: object, held: Sequence[Any] = ()) -> None:
 @contextmanager
 def keeping_rng() -> Iterator[None]:
     """Afterwards the host's global generators are as they were, so that loading does not affect dropout."""
-    numpy = getattr(sys.modules.get("numpy"), "random", None)  # a transform would load it unseeded
-    states = torch.get_rng_state(), random.getstate(), numpy and numpy.get_state()
+    getattr(sys.modules.get("numpy"), "random", None)  # load it now: a transform would load it unseeded
+    before = RNG([torch.default_generator])
     try:
         yield
     finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        if numpy:
-            numpy.set_state(states[2])
+        before.restore()
 
 
 def drawn(source: Iterable[T], *key: object, at_once: int) -> Iterator[T]:

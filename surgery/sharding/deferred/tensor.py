@@ -10,7 +10,7 @@ from surgery._torch.compiler import uncompiled
 from surgery._tree import map_operands
 from surgery.sharding.deferred.chunks import gradients
 from surgery.sharding.deferred.steps import Program, Step, replaying, write_out
-from surgery.sharding.subclass import Proxy
+from surgery.sharding.subclass import Link, Proxy
 
 _UNSEEN_WRITE = (
     "autograd can't follow a write to this tensor, which chunk_tokens had put off computing, and which an "
@@ -101,7 +101,7 @@ def written_out(tensor: Tensor) -> Tensor:
         node = tensor.grad_fn
     if node is not step.history:
         with replaying(), torch.inference_mode(False), torch.enable_grad():
-            step.value, step.history = _Link.apply(tensor, [step.value]), node
+            step.value, step.history = Link.apply(tensor, [step.value]), node
     elif node is not None and write_count(step.value) != step.writes:
         node.is_outdated = True  # type: ignore[attr-defined]
     value: Tensor = step.value
@@ -124,15 +124,3 @@ class _Recomputed(torch.autograd.Function):
         inputs = ctx.saved_tensors
         ctx.program.check_weights()
         return None, None, *gradients(ctx.program, inputs, ctx.needs_input_grad[2:], grad)
-
-
-class _Link(torch.autograd.Function):
-    """Gives a result the place that its deferred tensor has in autograd's graph."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Deferred, values: list[Tensor]) -> Tensor:
-        return values[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None

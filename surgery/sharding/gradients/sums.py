@@ -19,7 +19,7 @@ from surgery.sharding.layout import Partial
 from surgery.sharding.packing import Packing
 from surgery.sharding.spec import Spec
 from surgery.sharding.subclass import PartialTensor, ShardedTensor, attach, new_tensor
-from surgery.sharding.tensor import from_shard
+from surgery.sharding.weights import holding
 
 #: No rule takes this for a sum over its own group, to be reduce-scattered.
 _ALONE = Partial(Group((-1,), 0))
@@ -103,8 +103,7 @@ class Bucket:
 
     def __init__(self, sums: Sequence[Sum]) -> None:
         self.sums, first = sums, sums[0]
-        self.scatters = is_fully_sharded(first.like)
-        self._results = (_scattered if self.scatters else _summed)(sums, first.group)
+        self._results = (_scattered if is_fully_sharded(first.like) else _summed)(sums, first.group)
         for each in sums:
             each.term = None
             each.buckets.append(self)
@@ -114,7 +113,7 @@ class Bucket:
         sums, self.sums = self.sums, ()
         for each, local in zip(sums, self._results() if sums else ()):
             each.buckets.remove(self)
-            each.add_total(_holding(local.to(each.like.dtype).detach(), each.like))
+            each.add_total(holding(local.to(each.like.dtype).detach(), each.like))
         self._results = list
 
 
@@ -171,9 +170,3 @@ def _after(wait: Callable[[], None], views: list[Tensor]) -> Callable[[], list[T
         return views
 
     return results
-
-
-def _holding(local: Tensor, like: Tensor) -> Tensor:
-    if not isinstance(like, ShardedTensor):
-        return local
-    return from_shard(_holding(local, like.local), like.spec.dense)

@@ -14,7 +14,7 @@ from surgery._torch.compiler import uncompiled
 from surgery._tree import map_operands
 from surgery.local.formula import Formula
 from surgery.sharding.masks.filling import Fill
-from surgery.sharding.subclass import Proxy
+from surgery.sharding.subclass import Link, Proxy
 
 aten = torch.ops.aten
 
@@ -138,17 +138,5 @@ def _with_history(mask: LazyMask) -> Tensor:
         if mask._linked is not mask.grad_fn:
             if values.requires_grad or (mask.parent is not None and write_count(mask)):
                 raise RuntimeError(UNSEEN_WRITE)
-            mask.written, mask._linked = _Link.apply(mask, [values]), mask.grad_fn
+            mask.written, mask._linked = Link.apply(mask, [values]), mask.grad_fn
     return _values(mask)
-
-
-class _Link(torch.autograd.Function):
-    """Gives a mask's values its place in autograd's graph."""
-
-    @staticmethod
-    def forward(ctx: Any, mask: LazyMask, values: list[Tensor]) -> Tensor:
-        return values[0].detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad, None
